@@ -57,45 +57,48 @@ def _pushes_needed(level: Level) -> dict[Cell, int]:
                 queue.append(near)
     return pushes
 
-# %% ../../nbs/envs/sokoban_rules.ipynb #015ad274
-_Path = tuple[str, ...]
+# %% ../../nbs/envs/sokoban_rules.ipynb #798628c5
+_BY_INITIAL = {move[0]: move for move in MOVES}  # the search stores many paths, so a move is one letter
 _Exits = dict[Cell, list[tuple[str, Cell, Cell]]]  # from each cell: a move, the cell ahead and the one behind that
 
 
-def _pushes(exits: _Exits, player: Cell, boxes: frozenset[Cell]) -> Iterator[tuple[_Path, Cell, Cell]]:
+def _pushes(exits: _Exits, player: Cell, boxes: frozenset[Cell]) -> Iterator[tuple[str, Cell, Cell]]:
     "Each way to walk up to a box and push: the moves, where the box is and where it would go."
-    queue: list[tuple[Cell, _Path]] = [(player, ())]
-    seen = {player}
+    queue, seen = [(player, "")], {player}
     for cell, walk in queue:
         for move, ahead, behind in exits[cell]:
             if ahead in boxes:
                 if behind not in boxes:
-                    yield (*walk, move), ahead, behind
+                    yield walk + move, ahead, behind
             elif ahead not in seen:
                 seen.add(ahead)
-                queue.append((ahead, (*walk, move)))
+                queue.append((ahead, walk + move))
 
-# %% ../../nbs/envs/sokoban_rules.ipynb #a6f1c615
+# %% ../../nbs/envs/sokoban_rules.ipynb #e7ddc866
 def shortest_solution(level: Level, max_nodes: int, max_moves: float = float("inf")) -> list[str] | None:
     "The fewest moves that solve `level`, or None if none within `max_moves` is found in `max_nodes` positions."
     needed = _pushes_needed(level)
     if not level.boxes <= needed.keys():
         return None
-    exits = {c: [(m, near, moved(near, m)) for m in MOVES if (near := moved(c, m)) in level.floor] for c in level.floor}
+    exits = {
+        cell: [(move[0], ahead, moved(ahead, move)) for move in MOVES if (ahead := moved(cell, move)) in level.floor]
+        for cell in level.floor
+    }
     order, left = itertools.count(), sum(needed[box] for box in level.boxes)
-    heap: list[tuple[int, int, int, Cell, frozenset[Cell], _Path]] = [(left, left, 0, level.player, level.boxes, ())]
-    best = {(level.player, level.boxes): 0}
+    state = level.player, tuple(sorted(level.boxes))
+    heap, best = [(left, left, next(order), state, "")], {state: 0}
     while heap and len(best) <= max_nodes:
-        _, left, _, player, boxes, path = heapq.heappop(heap)
+        _, left, _, state, path = heapq.heappop(heap)
         if not left:
-            return list(path)
-        if len(path) > best[player, boxes]:
+            return [_BY_INITIAL[initial] for initial in path]
+        if len(path) > best[state]:
             continue
+        player, boxes = state[0], frozenset(state[1])
         for moves, box, to in _pushes(exits, player, boxes):
             if to in needed:
-                state, cost = (box, boxes - {box} | {to}), len(path) + len(moves)
+                state, cost = (box, tuple(sorted(boxes - {box} | {to}))), len(path) + len(moves)
                 rest = left - needed[box] + needed[to]
                 if cost + rest <= max_moves and cost < best.get(state, cost + 1):
                     best[state] = cost
-                    heapq.heappush(heap, (cost + rest, rest, next(order), *state, path + moves))
+                    heapq.heappush(heap, (cost + rest, rest, next(order), state, path + moves))
     return None
