@@ -156,7 +156,14 @@ def test_neither_order_nor_split_gives_a_bandit_away(tag):
     assert min(Counter(found.pop() for found in splits.values()).values()) >= 40
 
 
-@pytest.mark.parametrize(("tag", "digest"), [('MiniBandit', 1496823003412643560), ('MiniSokoban', 6609228729562364179), ('MiniFrozenLake', 4832977280627524674)])
+@pytest.mark.parametrize(
+    ("tag", "digest"),
+    [
+        ("MiniBandit", 1496823003412643560),
+        ("MiniSokoban", 6609228729562364179),
+        ("MiniFrozenLake", 4832977280627524674),
+    ],
+)
 def test_the_mini_games_stay_as_the_presets_were_tuned_on(tag, digest):
     env = make_env(tag)
     assert derive_seed(env.instruction, *(env.reset(seed)[0] for seed in range(200))) == digest
