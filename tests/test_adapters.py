@@ -1,0 +1,166 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from clagent.core.errors import InputError
+from clagent.core.registry import load_plugins
+from clagent.envs.check import check_env
+from clagent.envs.registry import ENVS, make_env
+
+
+@pytest.mark.parametrize("name", ["Blackjack-v1", "CartPole-v1", "FrozenLake-v1", "CliffWalking-v1", "MountainCar-v0"])
+def test_gymnasium_episodes_equal_the_librarys(name):
+    import gymnasium
+
+    ours, theirs = make_env("Gymnasium", id=name, max_actions=30), gymnasium.make(name, max_episode_steps=30)
+    for seed in range(5):
+        ours.reset(seed)
+        theirs.reset(seed=seed)
+        theirs.action_space.seed(seed)
+        done = False
+        while not done:
+            action = theirs.action_space.sample()
+            _, reward, terminated, truncated, _ = theirs.step(action)
+            done = terminated or truncated
+            assert ours.step(ours.actions()[action])[1:3] == (reward, done)
+
+
+def ending(actions, **settings):
+    env = make_env("Gymnasium", **settings)
+    env.reset(0)
+    _, _, done, info = [env.step(action) for action in actions][-1]
+    assert done
+    return info["success"]
+
+
+def test_gymnasium_success_rules():
+    lake = {"id": "FrozenLake-v1", "kwargs": {"desc": ["SG", "HF"], "is_slippery": False}, "max_actions": 1}
+    rules = [None, "terminated", "survived", 0.5]
+    assert [ending(["Right"], **lake, success=rule) for rule in rules] == [True, True, False, True]
+    assert [ending(["Down"], **lake, success=rule) for rule in rules] == [False, True, False, False]
+    assert [ending(["Up"], **lake, success=rule) for rule in rules] == [False, False, True, False]
+    assert ending(["Up", *["Right"] * 11, "Down"], id="CliffWalking-v1")
+    assert ending(["Left", "Right"], id="CartPole-v1", max_actions=2)
+
+
+def test_gymnasium_reseed_changes_the_luck_and_not_the_start():
+    env = make_env("Gymnasium", id="Blackjack-v1")
+
+    def card(luck):
+        first = env.reset(1)[0]
+        env.reseed(luck)
+        return first, env.step("Hit")[0]
+
+    firsts, seconds = zip(*map(card, range(20)), strict=True)
+    assert (len(set(firsts)), card(3)) == (1, card(3)) and len(set(seconds)) > 3
+
+
+def test_gymnasium_own_environment():
+    import gymnasium
+
+    class Lift(gymnasium.Env):
+        action_space = gymnasium.spaces.Discrete(3, start=-1)
+        observation_space = gymnasium.spaces.Dict({"floor": gymnasium.spaces.Discrete(3, start=-1)})
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            return {"floor": 0}, {}
+
+        def step(self, action):
+            return {"floor": action}, -1, True, False, {"is_success": action == -1}
+
+    gymnasium.register("tests/Lift-v0", Lift)
+    env = make_env("Gymnasium", id="tests/Lift-v0", split_by="seed")
+    assert (env.reset(0)[0], env.actions()) == ("Observation: {floor: 0}", ["-1", "0", "1"])
+    assert {env.split(seed) for seed in range(50)} == {"train", "val", "test"}
+    named = {"id": "tests/Lift-v0", "action_names": ["down", "stay", "up"]}
+    assert (ending(["down"], **named), ending(["up"], **named)) == (True, False)
+
+
+def test_contract():
+    check_env("Gymnasium", id="Blackjack-v1")
+    check_env("ReasoningGym", name="leg_counting")
+
+
+def answer(env, text, seed=0):
+    env.reset(seed)
+    _, reward, _, info = env.step(text)
+    return reward, info["success"]
+
+
+def test_reasoning_gym_equals_the_library_from_many_threads():
+    import reasoning_gym
+
+    dataset = reasoning_gym.create_dataset("chain_sum", seed=1, size=16, max_terms=3)
+
+    def play(seed):
+        env, entry = make_env("ReasoningGym", name="chain_sum", settings={"max_terms": 3}), dataset[seed]
+        assert env.reset(seed)[0] == entry["question"]
+        return [answer(env, text, seed) for text in (entry["answer"], entry["answer"] + ".0", "0.5")]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(play, range(16))) == [[(1, True), (1, True), (0, False)]] * 16
+
+
+EVALUATING = ["binary_matrix", "n_queens", "spiral_matrix", "string_insertion"]
+PARSING = ["countdown", "intermediate_integration", "polynomial_multiplication", "puzzle24", "simple_integration"]
+
+
+@pytest.mark.parametrize("name", EVALUATING + PARSING)
+def test_an_answer_is_never_run(name, tmp_path):
+    env = make_env("ReasoningGym", name=name)
+    assert answer(env, f"open({str(tmp_path / 'ran')!r}, 'w')") == (0, False)
+    assert not list(tmp_path.iterdir())
+    if name in PARSING:
+        assert answer(env, f"({env.solve()[0]})") == (1, True)
+
+
+def test_partial_credit_is_the_scorers():
+    env = make_env("ReasoningGym", name="string_insertion", partial_credit=True)
+    assert answer(env, str(list(env.solve()[0]))) == (0.1, False)
+
+
+def test_halting_needs_the_right_answer():
+    env = make_env("ReasoningGym", name="game_of_life_halting")
+    assert sorted(answer(env, text) for text in ("true", "false")) == [(0, False), (1, True)]
+
+
+def test_an_endless_answer_is_invalid_and_the_next_is_scored():
+    env = make_env("ReasoningGym", name="countdown", timeout=1)
+    assert env.step("9**9**9")[1:] == (0, False, {"success": False, "valid": False})
+    assert answer(env, f"({env.solve()[0]})") == (1, True)
+
+
+@given(st.text(max_size=30) | st.text("x12+-*/(). ", max_size=5))
+def test_no_text_raises(text):
+    for name in ("prime_factorization", "polynomial_multiplication"):
+        assert answer(make_env("ReasoningGym", name=name), text) == (0, False)
+
+
+def test_check_env_follows_a_plugin_into_another_process(tmp_path, monkeypatch):
+    monkeypatch.setattr(ENVS, "_entries", {tag: ENVS[tag] for tag in ENVS.names()})
+    (tmp_path / "mine.py").write_text(
+        "from clagent.envs.base import Env\n"
+        "from clagent.envs.registry import register_env\n"
+        "@register_env('Hashed')\n"
+        "class Hashed(Env):\n"
+        "    def reset(self, seed=None): return str(hash(str(seed))), {}\n"
+        "    def step(self, action): return '', 0.0, True, {'success': False}\n"
+    )
+    load_plugins([str(tmp_path / "mine.py")])
+    with pytest.raises(InputError, match="in another process"):
+        check_env("Hashed")
+
+
+@pytest.mark.parametrize(("typed", "last"), [("nonsense\n1+2\n", "Won. Total reward: 1"), ("", "Stopped.")])
+def test_play_reads_standard_input(typed, last):
+    code = (
+        "from clagent.envs.play import play; from clagent.envs.registry import make_env;"
+        "play(make_env('Countdown', numbers=[1, 2], target=3), 0)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], input=typed, capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines()[-1] == last
