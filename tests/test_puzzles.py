@@ -41,7 +41,9 @@ def test_countdown_reads_what_the_files_say(data):
     env = make_env("Countdown", path=path)
     for seed, row in enumerate(map(json.loads, path.read_text().splitlines())):
         assert env.reset(seed)[0] == f"Target: {row['output']}\nNumbers: {row['input'].replace(',', ', ')}"
-    assert make_env("Countdown", path=data / "countdown/game24.csv", limit=1).render() == "Target: 24\nNumbers: 1, 1, 4, 6"
+    assert (
+        make_env("Countdown", path=data / "countdown/game24.csv", limit=1).render() == "Target: 24\nNumbers: 1, 1, 4, 6"
+    )
 
 
 def values(numbers):

@@ -326,10 +326,11 @@ def _recipe(subject: Env | type[Env] | str, settings: dict[str, Any]) -> _Make:
         return lambda: copy.deepcopy(subject)
     return lambda: cls(*arguments)
 
-# %% ../../nbs/envs/check.ipynb #02a12156
+# %% ../../nbs/envs/check.ipynb #64b53d6e
 def check_env(env: Env | type[Env] | str, /, **settings: Any) -> None:
     "Raise an `InputError` that lists where `env` (a tag, a class or an instance) breaks the contract."
-    recipe, findings = _recipe(env, settings), []
+    recipe = _recipe(env, settings)
+    findings: list[str] = []
     name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
 
     def make() -> Env:
@@ -342,8 +343,12 @@ def check_env(env: Env | type[Env] | str, /, **settings: Any) -> None:
         opened.callback(_call, made, "close")
         return made
 
+    def elsewhere(make: _Make) -> None:
+        if not findings:  # any other fault would show here again, under a wrong name
+            _repeats_elsewhere(make, recipe)
+
     checks = [_repeats, _leaves_globals, _takes_any_text, _offers_valid_actions, _ends, _keeps_splits_apart]
-    for check in [*checks, lambda make: None if findings else _repeats_elsewhere(make, recipe)]:
+    for check in [*checks, elsewhere]:
         try:
             with ExitStack() as opened:
                 check(make)

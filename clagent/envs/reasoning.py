@@ -174,12 +174,14 @@ def _worker(pid: int) -> _Worker:
     "The worker of this process. A forked child gets its own."
     return _Worker()
 
-# %% ../../nbs/envs/reasoning.ipynb #b691af94
+# %% ../../nbs/envs/reasoning.ipynb #92e253a4
 def _generate(spec: str, index: int) -> tuple[str, str | None]:
     reply = _worker(os.getpid()).ask(spec, index, None, _GENERATE_SECONDS)
     if reply is None or "error" in reply:
         cause = reply["error"] if reply else f"it took over {_GENERATE_SECONDS:.0f} seconds."
-        raise (RunError if index else InputError)(f"ReasoningGym cannot generate problem {index}: {cause}")
+        if not index:  # the problem that the constructor asks for
+            raise InputError(f"ReasoningGym cannot use this name and these settings. {cause}")
+        raise RunError(f"ReasoningGym cannot generate problem {index}: {cause}")
     return reply["question"], reply["answer"]
 
 

@@ -219,13 +219,13 @@ def _move(text: str) -> tuple[int, int, int] | None:
                 return int(match["row"]), int(match["column"]), int(match.groupdict().get("digit", 0))
     return None
 
-# %% ../../nbs/envs/sudoku.ipynb #30548972
-def _text(puzzle: str, cells: list[str], side: int) -> str:
-    box = math.isqrt(side)
-    marks = [
-        f"[{d}]" if given != "0" else " . " if d == "0" else f" {d} " for given, d in zip(puzzle, cells, strict=True)
-    ]
-    return _frame(side, box).format(*marks)
+# %% ../../nbs/envs/sudoku.ipynb #fc03f05f
+@lru_cache(maxsize=1024)
+def _template(puzzle: str) -> str:
+    "The board with its givens, and a field for each other cell."
+    side = math.isqrt(len(puzzle))
+    marks = [f" {{{cell}}} " if digit == "0" else f"[{digit}]" for cell, digit in enumerate(puzzle)]
+    return _frame(side, math.isqrt(side)).format(*marks)
 
 
 @cache
@@ -249,7 +249,7 @@ def _picture(puzzle: str, cells: list[str], side: int) -> str:
     font = 'font-family="sans-serif" font-size="18" text-anchor="middle"'
     return f'<svg width="{end + 2}" height="{end + 2}" {font}>{"".join(parts)}</svg>'
 
-# %% ../../nbs/envs/sudoku.ipynb #421f5e65
+# %% ../../nbs/envs/sudoku.ipynb #c09cd8da
 @register_env("Sudoku")
 @register_env("Sudoku9x9")
 @register_env("Sudoku4x4", side=4)
@@ -318,7 +318,7 @@ class Sudoku(Env):
         return erasures + [self._spell(cell, solution[cell]) for cell in wrong]
 
     def render(self) -> str:
-        return _text(self.puzzle, self._cells, self.side)
+        return _template(self.puzzle).format(*self._cells).replace("0", ".")
 
     def _repr_html_(self) -> str:
         return _picture(self.puzzle, self._cells, self.side)
