@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['workbook_grids', 'parquet_grid', 'hub_grid']
 
-# %% ../../nbs/core/packed_tables.ipynb #684d5185
+# %% ../../nbs/core/packed_tables.ipynb #60493d1b
 import io
 import os
 import re
@@ -14,6 +14,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from decimal import ROUND_HALF_UP, Context, Decimal
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -52,16 +53,16 @@ def _displayed(cell: Any) -> Any:
     number = (Decimal(repr(value)) * (100 if percent else 1)).quantize(step, ROUND_HALF_UP, Context(prec=400))
     return "-" * (number < 0) + f"{number.copy_abs():f}".zfill(len(whole) + len(decimals) + bool(decimals)) + percent
 
-# %% ../../nbs/core/packed_tables.ipynb #a241fefb
+# %% ../../nbs/core/packed_tables.ipynb #b675e7a7
 def _sheet_rows(sheet: Any, place: str) -> Iterator[Row]:
     sheet.reset_dimensions()  # the size that a sheet declares is often wrong
     rows = enumerate(sheet.iter_rows(), 1)
     while True:
         with _reading(place, "an xlsx workbook"):
-            if (row := next(rows, None)) is None:
-                return
-            cells = ["" if cell.value is None else _displayed(cell) for cell in row[1]]
-        yield row[0], cells
+            batch = [(n, ["" if c.value is None else _displayed(c) for c in row]) for n, row in islice(rows, 100)]
+        if not batch:
+            return
+        yield from batch
 
 
 def workbook_grids(path: Path, place: str, max_bytes: int) -> Iterator[Grid]:

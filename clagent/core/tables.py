@@ -38,7 +38,7 @@ class Table:
         "The place of `rows[index]` in the file, for a message."
         return f"{self.source}, row {self._numbers[index]}"
 
-# %% ../../nbs/core/tables.ipynb #690dc50a
+# %% ../../nbs/core/tables.ipynb #14fc9b59
 def _grids(source: str, max_bytes: int) -> Iterator[Grid]:
     if source.startswith("hf:"):
         return iter([hub_grid(source, max_bytes)])
@@ -54,6 +54,8 @@ def _grids(source: str, max_bytes: int) -> Iterator[Grid]:
     if mark.startswith(b"\x1f\x8b"):
         raise InputError(f"{source} is compressed with gzip. Unpack it first.")
     text = read_text(path, max_bytes)
+    if text.startswith("```") and text.rstrip().endswith("\n```"):  # pasted from a chat; lines keep their numbers
+        text = text[text.index("\n") :].rstrip().removesuffix("```")
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return json_grids(text, source)
     return delimited_grids(text, source, "\t" if suffix in (".tsv", ".tab") else ",")
@@ -138,8 +140,8 @@ def _lacking(place: str, header: list[str], required: _Roles) -> InputError:
     columns = ", ".join(repr(name[:60]) for name in [name for name in header if name][:30])
     return InputError(f"{place} has no {role} column (looked for: {', '.join(names)}). Its columns: {columns}.")
 
-# %% ../../nbs/core/tables.ipynb #b88dcc23
-@lru_cache(maxsize=16)
+# %% ../../nbs/core/tables.ipynb #e26086b8
+@lru_cache(maxsize=64)
 def _read(source: str, sheet: str, _version: object, required: _Roles, roles: _Roles | None, max_bytes: int) -> Table:
     fits: list[tuple[Grid, list[str], Iterator[Row]]] = []
     misses: list[tuple[int, InputError]] = []

@@ -61,7 +61,7 @@ def delimited_grids(text: str, place: str, usual: str = ",") -> Iterator[Grid]:
     for delimiter in delimiters:
         yield Grid(place, _delimited_rows(text, delimiter, place), delimiter=delimiter)
 
-# %% ../../nbs/core/text_tables.ipynb #6cccb497
+# %% ../../nbs/core/text_tables.ipynb #d5dc56e2
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
@@ -69,6 +69,15 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             if value != result[key]:
                 raise ValueError(f"the key {key[:80]!r} has two values in one object")
     return result
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos][-200:].rstrip(), error.doc[error.pos : error.pos + 30]
+    if after.startswith(("//", "/*", "#")):
+        return "it allows no comments"
+    if "trailing comma" in error.msg or (before.endswith(",") and after.startswith(("]", "}"))):
+        return "it allows no comma before a closing bracket"
+    return f"{error.msg.removesuffix(' at')} at {after!r}" if after else "the file ends too early"
 
 
 _GAP = re.compile(r"[\s\ufeff]*")
@@ -83,7 +92,7 @@ def _values(text: str, place: str) -> Iterator[tuple[int, Any]]:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise InputError(f"{place}, line {error.lineno}: this is not JSON ({error.msg}).") from None
+            raise InputError(f"{place}, line {error.lineno}: this is not JSON ({_cause(error)}).") from None
         except RecursionError:
             raise InputError(f"{place}, line {line} is over the limit of {MAX_DEPTH} levels of nesting.") from None
         except ValueError as error:
