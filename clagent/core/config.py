@@ -184,7 +184,7 @@ class Algorithm(Settings):
     def has_critic(self) -> bool:
         return self.adv_estimator in ("gae", "bi_level_gae")
 
-# %% ../../nbs/core/config.ipynb #c80b8377
+# %% ../../nbs/core/config.ipynb #3119ac56
 class Method(Settings):
     model_config = ConfigDict(extra="allow")
     name: str = "baseline"
@@ -214,7 +214,7 @@ class Trainer(Settings):
     "Which tasks validation covers."
     save_freq: Annotated[int, Field(ge=-1, strict=True)] = 100
     "Save a checkpoint every so many steps. The end of a stage always has one."
-    logger: list[Literal["console"]] = Field(default_factory=lambda: list[Literal["console"]](["console"]))
+    logger: list[Literal["console"]] = ["console"]
     "`console` shows progress. `metrics.jsonl` is always written."
 
 # %% ../../nbs/core/config.ipynb #62a070b8

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['Tokens', 'Message', 'Choices', 'Request', 'Sample', 'Sampler', 'Turn', 'Episode', 'by_group']
 
-# %% ../../nbs/core/records.ipynb #086db512
+# %% ../../nbs/core/records.ipynb #63c15fd4
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
-# %% ../../nbs/core/records.ipynb #7e670fab
+# %% ../../nbs/core/records.ipynb #ba85cf97
 Tokens = tuple[int, ...]
 Message = tuple[str, str]  # a role and its text
 
@@ -21,6 +22,14 @@ class Choices:
 
     after: dict[int, "Choices"] = field(default_factory=dict)
     action: str | None = None
+
+    @cached_property
+    def depth(self) -> int:
+        "Tokens in the longest reply from here."
+        level, depth = [self], 0
+        while level := list({id(child): child for node in level for child in node.after.values()}.values()):
+            depth += 1
+        return depth
 
 
 @dataclass(frozen=True)
