@@ -184,7 +184,7 @@ class Algorithm(Settings):
     def has_critic(self) -> bool:
         return self.adv_estimator in ("gae", "bi_level_gae")
 
-# %% ../../nbs/core/config.ipynb #3119ac56
+# %% ../../nbs/core/config.ipynb #e0633b8d
 class Method(Settings):
     model_config = ConfigDict(extra="allow")
     name: str = "baseline"
@@ -214,6 +214,8 @@ class Trainer(Settings):
     "Which tasks validation covers."
     save_freq: Annotated[int, Field(ge=-1, strict=True)] = 100
     "Save a checkpoint every so many steps. The end of a stage always has one."
+    save_seconds: _Positive = 600
+    "Also save one whenever this long has passed without."
     logger: list[Literal["console"]] = ["console"]
     "`console` shows progress. `metrics.jsonl` is always written."
 

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Game']
 
-# %% ../../nbs/rl/game.ipynb #6d2251d1
+# %% ../../nbs/rl/game.ipynb #345ddeec
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from ..core.errors import ClagentWarning, RunError
@@ -16,7 +16,7 @@ from ..core.records import Episode, Sample, Turn
 from ..core.seeds import derive_seed
 from ..envs.task import Task
 
-# %% ../../nbs/rl/game.ipynb #b17f3b88
+# %% ../../nbs/rl/game.ipynb #f19838ca
 class Game:
     "An episode in progress."
 
@@ -29,9 +29,9 @@ class Game:
         self.env.reseed(derive_seed(self.seed, "env"))
         self.actions_left, self._turns = self.task.budget(self.env)
 
-    def play(self, actions: Sequence[str], message: str = "", reply: str = "", sample: Sample | None = None) -> None:
+    def play(self, actions: Iterable[str], message: str = "", reply: str = "", sample: Sample | None = None) -> None:
         "Take one turn."
-        seen, reward, taken, valid = self.observation, 0.0, [], bool(actions)
+        seen, reward, taken, valid = self.observation, 0.0, [], True
         for action in actions:
             self.observation, gained, done, info = self._step(action)
             reward += float(gained)
@@ -44,6 +44,7 @@ class Game:
             self.over = bool(done) or self.actions_left == 0
             if self.over:
                 break
+        valid = valid and bool(taken)
         reward += 0.0 if valid else self._penalty
         self.episode.turns.append(Turn(seen, message, reply, tuple(taken), reward, valid, sample))
         self.over = self.over or len(self.episode.turns) >= self._turns

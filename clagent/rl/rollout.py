@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Player', 'Move', 'rollout', 'ModelPlayer']
 
-# %% ../../nbs/rl/rollout.ipynb #759ad846
-from collections.abc import Callable, Sequence
+# %% ../../nbs/rl/rollout.ipynb #c917cb12
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -22,10 +22,10 @@ from ..policy.chat import Chat
 from ..policy.replies import ANSWER_END, choice_tree, chosen_actions, format_note, opening_tag, parse_reply
 from .game import Game
 
-# %% ../../nbs/rl/rollout.ipynb #dac976ac
+# %% ../../nbs/rl/rollout.ipynb #c2ba1f78
 @dataclass(frozen=True)
 class Move:
-    actions: Sequence[str]
+    actions: Iterable[str]
     message: str = ""
     reply: str = ""
     sample: Sample | None = None
