@@ -41,7 +41,7 @@ def tiny(tmp_path_factory):
     for tag in "MiniBandit", "MiniSokoban", "MiniFrozenLake":
         env = make_env(tag)
         for seed in range(40):
-            texts += [env.reset(seed), env.instruction, *env.actions()]
+            texts += [env.reset(seed)[0], env.instruction, *env.actions()]
     return save_tiny_model(tmp_path_factory.mktemp("tiny"), texts)
 
 
