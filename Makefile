@@ -1,0 +1,56 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+LEAN := $(CURDIR)/.tools/lean
+CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+export PATH := $(BIN):$(PATH)
+
+.PHONY: run setup test test-all lint lab export lock reproduce
+
+run: setup ## Train on three games in a row; ARGS="method=baseline seed=1" changes the run
+	.venv/bin/clagent run $(ARGS)
+
+setup: .venv/.installed
+
+# torch goes first and alone, so that a build which is already at hand is not replaced.
+.venv/.installed: requirements.lock pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "clagent needs Python 3.11 or newer: make PYTHON=...")'
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --constraint requirements.lock torch
+	.venv/bin/pip install --quiet --constraint requirements.lock --editable ".[dev]"
+	touch $@
+
+# Tests run side by side, one thread each.
+test test-all: export OMP_NUM_THREADS = 1
+
+test: setup ## The notebooks, then pytest
+	.venv/bin/nbdev-test
+	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not lean"
+
+test-all: test .tools/lean/bin/lean ## Also the tests that need Lean
+	CLAGENT_LEAN="$(LEAN)/bin/lean" .venv/bin/pytest -m lean
+
+.tools/lean/bin/lean:
+	@test -n "$(CONDA)" || { echo "Installing Lean needs micromamba, mamba or conda."; exit 1; }
+	$(CONDA) create --yes --quiet --prefix "$(LEAN)" --override-channels --channel conda-forge lean4=4.33.0
+
+lint: setup
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+lab: setup
+	.venv/bin/jupyter lab --ip 127.0.0.1 --LabApp.news_url=None \
+		--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate --LabApp.extension_manager=readonly
+
+export: setup ## After editing a notebook
+	.venv/bin/ruff format nbs
+	.venv/bin/nbdev-clean
+	.venv/bin/nbdev-export
+
+lock: setup ## Record the versions that .venv has now
+	.venv/bin/pip list --format freeze --exclude clagent --exclude pip | sed 's/+.*//' > requirements.lock
+
+reproduce: setup ## The measured figures of the manual
+	.venv/bin/python benchmarks/learning.py
+	.venv/bin/python benchmarks/environments.py
