@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train_step']
 
-# %% ../../nbs/rl/step.ipynb #52ab0108
+# %% ../../nbs/rl/step.ipynb #0650c15e
 import time
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ from ..core.seeds import derive_seed
 from ..envs.task import Task
 from .advantages import lessons, samples_of
 from .learner import LocalLearner
-from .rewards import most_varied, turn_rewards
+from .rewards import most_telling, most_varied, turn_rewards
 from .rollout import Player, rollout
 
 # %% ../../nbs/rl/step.ipynb #2b58cb8b
@@ -36,7 +36,7 @@ def _summary(episodes: Sequence[Episode]) -> dict[str, float]:
     }
     return {f"train/{name}": float(np.mean(np.array(column))) for name, column in columns.items()}
 
-# %% ../../nbs/rl/step.ipynb #4f412ed0
+# %% ../../nbs/rl/step.ipynb #fcd5a177
 def train_step(
     player: Player, learner: LocalLearner, task: Task, config: Config, step: int
 ) -> tuple[list[Episode], dict[str, float]]:
@@ -46,10 +46,11 @@ def train_step(
     episodes = rollout(player, task, problems, size.group_size, seed, config.es_manager.format_penalty)
     played = time.perf_counter()
 
-    kept = most_varied([e for e in episodes if e.turns], config.actor_rollout_ref.rollout.rollout_filter_ratio)
+    filters = config.actor_rollout_ref.rollout
+    kept = most_varied([episode for episode in episodes if episode.turns], filters.rollout_filter_ratio)
     rewards = turn_rewards(kept, config.agent_proxy.reward_normalization)
     values = learner.values([sample for episode in kept for sample in samples_of(episode)])
-    metrics = learner.update(lessons(kept, rewards, config.algorithm, values))
+    metrics = learner.update(most_telling(lessons(kept, rewards, config.algorithm, values), filters.state_filter_share))
     end = time.perf_counter()
 
     tokens = sum(len(sample.prompt) + len(sample.tokens) for episode in episodes for sample in samples_of(episode))
