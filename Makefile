@@ -47,6 +47,7 @@ export: setup ## After editing a notebook
 	.venv/bin/ruff format nbs
 	.venv/bin/nbdev-clean
 	.venv/bin/nbdev-export
+	.venv/bin/python scripts/key_reference.py
 
 lock: setup ## Record the versions that .venv has now
 	.venv/bin/pip list --format freeze --exclude clagent --exclude pip | sed 's/+.*//' > requirements.lock
