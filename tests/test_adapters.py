@@ -129,6 +129,13 @@ def test_halting_needs_the_right_answer():
     assert sorted(answer(env, text) for text in ("true", "false")) == [(0, False), (1, True)]
 
 
+def test_puzzle24_needs_the_puzzles_own_numbers():
+    env = make_env("ReasoningGym", name="puzzle24")
+    for seed in range(20):
+        assert answer(env, "4*6*1*1", seed) == (0, False)
+        assert answer(env, f"({env.solve()[0]})", seed) == (1, True)
+
+
 def test_an_endless_answer_is_invalid_and_the_next_is_scored():
     env = make_env("ReasoningGym", name="countdown", timeout=1)
     assert env.step("9**9**9")[1:] == (0, False, {"success": False, "valid": False})

@@ -24,6 +24,8 @@ SAME = [
     (r"(1,\infty)", r"\left(1, \infty\right)"),
     ("18", r"\boxed{18 \text{ dollars}}"),
     ("18", "x = 18"),
+    ("18", r"x = 9 \cdot 2 = 18"),
+    ("-2,3", "x = -2, x = 3"),
     (r"\text{Evelyn}", "Evelyn"),
     (r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}", r"\begin{pmatrix} 1 \\ 4/2 \end{pmatrix}"),
 ]
@@ -31,6 +33,7 @@ DIFFERENT = [
     (r"\frac{1}{2}", r"\frac{1}{3}"),
     ("(1,2)", "(2,1)"),
     ("-2,3", "-2.3"),
+    *(("18", reply) for reply in ["17=18", "x=17=18", "17=x=18", r"17 \equiv 18", r"\frac{34}{2}=18"]),
     *(("18", reply) for reply in ["17 or 18", "17, 18", "18x", r"18\pi", "not 18", "18 million", "-18", "1/0", "10 8"]),
 ]
 
@@ -84,5 +87,6 @@ def test_sympy_cannot_evaluate_text_as_code():
 def test_a_broken_judge_is_a_run_error(tmp_path, monkeypatch):
     (tmp_path / "math_verify.py").write_text("raise ImportError('broken install')")
     monkeypatch.syspath_prepend(tmp_path)
+    math_judge._JUDGE.stop()
     with pytest.raises(RunError, match="did not start"):
-        math_judge._Judge().compare("x", "y")
+        same_math("x", "y")

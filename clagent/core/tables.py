@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_TABLE_BYTES', 'Table', 'read_table']
 
-# %% ../../nbs/core/tables.ipynb #e3516a43
+# %% ../../nbs/core/tables.ipynb #8a5200ae
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +15,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from .cache import file_version
 from .errors import InputError
 from .files import existing_file, read_text
 from .grids import MAX_CELLS, MAX_COLUMNS, Grid, Row, cell_fault, filled_rows, within
@@ -167,7 +168,7 @@ def _read(source: str, sheet: str, _version: object, required: _Roles, roles: _R
         return _table(*fits[0], roles)
     raise max(misses, key=lambda miss: miss[0])[1] if misses else InputError(f"{source} has no sheet {sheet!r}.")
 
-# %% ../../nbs/core/tables.ipynb #d1a9cfc1
+# %% ../../nbs/core/tables.ipynb #ba2a53ae
 def read_table(
     source: str | Path,
     columns: Mapping[str, Sequence[str]] | None = None,
@@ -183,7 +184,6 @@ def read_table(
     if not source.startswith("hf:"):
         if not os.path.exists(source) and os.path.isfile(source.rpartition("#")[0]):
             source, _, sheet = source.rpartition("#")
-        status = existing_file(source, max_bytes).stat()
-        version = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        version = file_version(existing_file(source, max_bytes))
     required, others = (tuple((k, tuple(v)) for k, v in (given or {}).items()) for given in (columns, optional))
     return _read(source, sheet, version, required, required + others or None, max_bytes)

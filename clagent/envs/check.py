@@ -191,13 +191,17 @@ def _leaves_globals(make: _Make) -> None:
     untouched = random.Random(987_654_321).random(), np.random.RandomState(987_654_321).random()
     _expect(drawn == untouched, "It uses or seeds the global generator of random or NumPy, which all episodes share.")
 
-# %% ../../nbs/envs/check.ipynb #bf502d28
+# %% ../../nbs/envs/check.ipynb #42769dce
+_REPLAYING = "_CLAGENT_REPLAYING"  # set in the other process
+
+
 def _replay() -> None:
     "The other process: print the traces of the environment on standard input."
     import pickle
 
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    os.environ[_REPLAYING] = "1"
     load_plugins(sys.argv[1:])
     with closing(pickle.load(sys.stdin.buffer)()) as env:  # noqa: S301  (written by `_repeats_elsewhere`)
         print(json.dumps(_traces(env)), file=replies, flush=True)
@@ -326,9 +330,11 @@ def _recipe(subject: Env | type[Env] | str, settings: dict[str, Any]) -> _Make:
         return lambda: copy.deepcopy(subject)
     return lambda: cls(*arguments)
 
-# %% ../../nbs/envs/check.ipynb #64b53d6e
+# %% ../../nbs/envs/check.ipynb #b79a54aa
 def check_env(env: Env | type[Env] | str, /, **settings: Any) -> None:
     "Raise an `InputError` that lists where `env` (a tag, a class or an instance) breaks the contract."
+    if _REPLAYING in os.environ:  # a file that checks its own environment would start processes without end
+        return
     recipe = _recipe(env, settings)
     findings: list[str] = []
     name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)

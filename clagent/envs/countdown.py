@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CountdownConfig', 'Countdown']
 
-# %% ../../nbs/envs/countdown.ipynb #09cb2a89
+# %% ../../nbs/envs/countdown.ipynb #841a3017
 import operator
 import random
 import re
@@ -18,6 +18,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
+from ..core.cache import cached
 from ..core.errors import InputError
 from ..core.schema import Settings
 from ..core.tables import Table, read_table
@@ -174,7 +175,7 @@ def _generate(seed: int, config: CountdownConfig) -> _Problem:
         if 1 <= values[0] <= config.max_target:
             return numbers, values[0]
 
-# %% ../../nbs/envs/countdown.ipynb #d898c18d
+# %% ../../nbs/envs/countdown.ipynb #924a419c
 def _whole(value: Any) -> int:
     match = re.fullmatch(r"([0-9]{1,10})(\.0+)?", str(value).strip())
     if not match or int(match[1]) > _LARGEST:
@@ -191,7 +192,7 @@ def _row(target: int | None, row: dict[str, Any]) -> _Problem | None:
     return problem if _solution(*problem) else None
 
 
-@lru_cache(maxsize=8)
+@cached(8)
 def _problems(table: Table, target: int | None, limit: int | None) -> list[_Problem]:
     if "target" in table.columns:
         if target is not None:

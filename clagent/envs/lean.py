@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['LeanSettings', 'LeanEnv']
 
-# %% ../../nbs/envs/lean.ipynb #a0597780
+# %% ../../nbs/envs/lean.ipynb #d77a2ea3
 import os
 import textwrap
 import warnings
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
+from ..core.cache import cached, file_version
 from ..core.errors import ClagentWarning, InputError, RunError
 from ..core.schema import Settings
 from .base import Env, Split
+from .lean_guard import landlock_version
 from .lean_problems import Problem, built_in_problems, read_problems, source_files
 from .lean_process import Checker, Verdict, find_lean
 from .registry import register_env
@@ -39,8 +40,8 @@ class LeanSettings(Settings):
     keywords: tuple[str, ...] = ()
     "Further keywords that tactics may use, such as the project's own tactics."
 
-# %% ../../nbs/envs/lean.ipynb #62151a78
-@lru_cache(maxsize=8)
+# %% ../../nbs/envs/lean.ipynb #0c3853de
+@cached(8)
 def _usable(checker: Checker, path: Path | None, project: bool, version: object) -> tuple[Problem, ...]:
     "The problems that Lean can state. `version` changes when the files do."
     problems = built_in_problems() if path is None else read_problems(path, project)
@@ -65,8 +66,7 @@ def _usable(checker: Checker, path: Path | None, project: bool, version: object)
 
 
 def _version(path: Path) -> object:
-    found = [(file, file.stat()) for file in source_files(path) if os.path.exists(file)]
-    return tuple((file, status.st_mtime_ns, status.st_size) for file, status in found)
+    return tuple((file, file_version(file)) for file in source_files(path) if os.path.exists(file))
 
 # %% ../../nbs/envs/lean.ipynb #daac6034
 _MAX_TACTIC, _MAX_GOALS = 2000, 4000
@@ -98,7 +98,7 @@ def _describe(problem: Problem, tactics: tuple[str, ...], goals: tuple[str, ...]
         "\n\n".join(goals)
     )
 
-# %% ../../nbs/envs/lean.ipynb #ba5ee2f3
+# %% ../../nbs/envs/lean.ipynb #1ce295a1
 _CLOSERS = ("omega", "decide", "simp_all", "grind", "norm_num", "linarith", "nlinarith")
 
 
@@ -111,6 +111,9 @@ class LeanEnv(Env):
     def __init__(self, config: LeanSettings) -> None:
         super().__init__(config)
         toolchain = find_lean(config.lean, config.project)
+        if not landlock_version():
+            notice = "Without Landlock, Lean has no sandbox: only the list of allowed tactics guards your files."
+            warnings.warn(notice, ClagentWarning, stacklevel=1)
         self._checker = Checker(toolchain, config.seconds, config.megabytes, config.workers, config.keywords)
         path = None if config.path is None else Path(os.path.abspath(os.path.expanduser(config.path)))
         self._problems = _usable(self._checker, path, config.project is not None, path and _version(path))

@@ -5,24 +5,18 @@
 # %% auto #0
 __all__ = ['MAX_ANSWER_CHARS', 'math_answer', 'same_math']
 
-# %% ../../nbs/envs/math_judge.ipynb #426ebcf8
-import atexit
-import json
+# %% ../../nbs/envs/math_judge.ipynb #b148e29d
 import logging
-import os
 import re
-import signal
-import subprocess
-import sys
-import threading
 from functools import lru_cache
 from typing import Any
 
 from ..core.errors import RunError, require
 from .answers import marked_answer, number, replied_number
+from .worker import Worker
 
-# %% ../../nbs/envs/math_judge.ipynb #6886c97d
-MAX_ANSWER_CHARS, _CPU_SECONDS, _MEMORY_BYTES = 500, 3.0, 1 << 30
+# %% ../../nbs/envs/math_judge.ipynb #50b895be
+MAX_ANSWER_CHARS, _CPU_SECONDS = 500, 3.0
 
 
 def _evaluate_only_numerals() -> None:
@@ -36,83 +30,34 @@ def _evaluate_only_numerals() -> None:
 
     parser.parse_expr = parse_numeral
 
-
+# %% ../../nbs/envs/math_judge.ipynb #42eb476b
 def _verify(gold: str, answer: str) -> bool:
     library = require("math_verify", "math")
     latex = [library.LatexExtractionConfig()]
-    parsed = [
-        library.parse(f"$\\boxed{{{text}}}$", latex, extraction_mode="first_match", parsing_timeout=None)
-        for text in (gold, answer)
-    ]
-    return bool(library.verify(*parsed, timeout_seconds=None))
 
-# %% ../../nbs/envs/math_judge.ipynb #ec92241f
-def _serve() -> None:
-    "Answer each line `[gold, answer]` of standard input with `true` or `false`."
-    import resource
+    def parse(text: str) -> Any:
+        return library.parse(f"$\\boxed{{{text}}}$", latex, extraction_mode="first_match", parsing_timeout=None)
 
-    replies, sys.stdout = sys.stdout, sys.stderr
+    if not library.verify(parse(gold), parse(answer), timeout_seconds=None):
+        return False
+    sides = re.split(r"=|\\equiv", answer)
+    if len(sides) == 1 or "=" in gold:
+        return True
+    numbers = [side for side in map(parse, sides) if side and getattr(side[0], "is_number", False)]
+    return all(library.verify(numbers[-1], side, timeout_seconds=None) for side in numbers[:-1])
+
+# %% ../../nbs/envs/math_judge.ipynb #380dffcc
+def _set_up() -> None:
     logging.disable(logging.WARNING)  # math-verify's notice that its own time-outs are off
     require("math_verify", "math")
     _evaluate_only_numerals()
     if not _verify("x^2 + 2x + 1", "(x + 1)^2"):  # it hides its own errors, and this also loads SymPy's lazy modules
         raise RunError("math-verify fails to expand (x + 1)^2.")
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    if sys.platform == "linux":  # macOS does not enforce it
-        with open("/proc/self/statm") as status:
-            limit = int(status.read().split()[0]) * resource.getpagesize() + _MEMORY_BYTES
-        if (hard := resource.getrlimit(resource.RLIMIT_AS)[1]) == resource.RLIM_INFINITY or limit < hard:
-            resource.setrlimit(resource.RLIMIT_AS, (limit, hard))
-    print("ready", file=replies, flush=True)
-    for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
-        print(json.dumps(_verify(*json.loads(line))), file=replies, flush=True)
-
-# %% ../../nbs/envs/math_judge.ipynb #4d0aba13
-class _Judge:
-    def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        self.lock = threading.Lock()
-        self.process: Any = None
-
-    def close(self) -> None:
-        if (process := self.process) is not None:
-            self.process = None
-            process.kill()
-            process.communicate()
-
-    def _start(self) -> None:
-        self.close()
-        command = [sys.executable, "-P", "-c", "from clagent.envs.math_judge import _serve; _serve()"]
-        env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
-        pipe = subprocess.PIPE
-        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=env, start_new_session=True)
-        if self.process.stdout.readline() != "ready\n":
-            raise RunError("math-verify did not start. Its error is above.")
-
-    def compare(self, gold: str, answer: str) -> bool:
-        with self.lock:
-            try:
-                if self.process is None or self.process.poll() is not None:
-                    self._start()
-                print(json.dumps([gold, answer]), file=self.process.stdin, flush=True)
-                verdict: str = self.process.stdout.readline()
-                if not verdict and -self.process.wait() not in (signal.SIGPROF, signal.SIGSEGV, signal.SIGABRT):
-                    raise RunError(f"math-verify stopped with status {self.process.returncode}.")
-                return verdict == "true\n"
-            except BaseException:
-                self.close()  # or its late verdict would be taken for the next answer's
-                raise
 
 
-_JUDGE = _Judge()
-atexit.register(_JUDGE.close)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_JUDGE.forget)
+_JUDGE = Worker("math-verify", "clagent.envs.math_judge:_verify", "clagent.envs.math_judge:_set_up")
 
-# %% ../../nbs/envs/math_judge.ipynb #b1e8ad97
+# %% ../../nbs/envs/math_judge.ipynb #29d3c5f7
 def math_answer(reply: str) -> str | None:
     "The final answer of `reply`, or None if it has none that can be judged."
     marked = marked_answer(reply)
@@ -138,4 +83,4 @@ def same_math(gold: str, answer: str) -> bool:
             return False
         if given is not None and (given == expected or (abs(given - expected) > 1e-5 and "%" not in gold + answer)):
             return given == expected
-    return _JUDGE.compare(gold, answer)
+    return bool(_JUDGE.ask(gold, answer, seconds=_CPU_SECONDS))

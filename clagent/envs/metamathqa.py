@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['MetaMathQAConfig', 'MetaMathQA']
 
-# %% ../../nbs/envs/metamathqa.ipynb #59a101bf
+# %% ../../nbs/envs/metamathqa.ipynb #ff4e4c37
 import warnings
-from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import Field
 
+from ..core.cache import cached
 from ..core.errors import ClagentWarning, InputError, require
 from ..core.schema import Settings
 from ..core.tables import Table, read_table
@@ -46,7 +46,7 @@ def _families(links: list[tuple[str, str]]) -> list[str]:
         parent[second] = first
     return [root(source) for _, source in links]
 
-# %% ../../nbs/envs/metamathqa.ipynb #9b4cc3f7
+# %% ../../nbs/envs/metamathqa.ipynb #a8549592
 class _Problem(NamedTuple):
     question: str
     gold: str
@@ -60,7 +60,7 @@ def _parts(row: dict[str, Any]) -> tuple[str, str, str] | None:
     return (question, gold, row["source"].strip() or question) if question and gold else None
 
 
-@lru_cache(maxsize=4)
+@cached(4)
 def _problems(table: Table) -> list[_Problem]:
     parts = [_parts(row) for row in table.rows]
     rows = [part for part in parts if part is not None]

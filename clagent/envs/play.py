@@ -61,7 +61,7 @@ def play(env: Env, seed: int = 0) -> None:
     finally:
         env.close()
 
-# %% ../../nbs/envs/play.ipynb #cc653eb8
+# %% ../../nbs/envs/play.ipynb #fd2b3af3
 def _defaults(cls: type[Env]) -> dict[str, object]:
     "Each setting of `cls` with its default, or `...` if it has to be set."
     hints = [hint for name, hint in typing.get_type_hints(cls.__init__).items() if name != "return"][:1]
@@ -80,15 +80,20 @@ def _default(field: dataclasses.Field[object]) -> object:
     return ... if field.default is dataclasses.MISSING else field.default
 
 
+def _listed(settings: dict[str, object]) -> str:
+    return ", ".join(
+        f"{name} (required)" if value is ... else f"{name}={textwrap.shorten(repr(value), 40, placeholder='...')}"
+        for name, value in settings.items()
+    )
+
+
 def describe_envs() -> list[dict[str, str]]:
     "The `tag`, a one-line `description` and the `settings` of every registered environment."
     rows = []
     for tag in ENVS.names():
         cls, own = ENVS[tag]
         summary = inspect.cleandoc(cls.__doc__ or "").partition("\n")[0]
-        settings = ", ".join(
-            f"{name} (required)" if value is ... else f"{name}={textwrap.shorten(repr(value), 40, placeholder='...')}"
-            for name, value in (_defaults(cls) | own).items()
-        )
+        summary += f" ({_listed(own)})" if own else ""  # which tells the variants of one class apart
+        settings = _listed(_defaults(cls) | own)
         rows.append({"tag": tag, "description": _printable(summary), "settings": _printable(settings)})
     return rows

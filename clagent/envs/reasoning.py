@@ -5,21 +5,13 @@
 # %% auto #0
 __all__ = ['ReasoningGymConfig', 'ReasoningGym']
 
-# %% ../../nbs/envs/reasoning.ipynb #b8878d1c
+# %% ../../nbs/envs/reasoning.ipynb #3f3ec04c
 import ast
-import atexit
 import dataclasses
-import faulthandler
 import importlib.util
 import json
-import os
 import random
-import subprocess
-import sys
-import tempfile
-import threading
-import time
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from pydantic import Field, JsonValue
@@ -27,7 +19,8 @@ from pydantic import Field, JsonValue
 from ..core.errors import InputError, RunError, require, unknown
 from ..core.schema import Settings
 from .base import Env
-from .registry import register_env
+from .registry import make_env, register_env
+from .worker import Worker
 
 # %% ../../nbs/envs/reasoning.ipynb #8a5e817c
 _FUNCTIONS = {"sqrt", "exp", "log", "ln", "Abs", "pi"} | {
@@ -85,13 +78,15 @@ def _entry(spec: str, index: int) -> Any:
     _seed_globals(index)
     return dataset[index]
 
-# %% ../../nbs/envs/reasoning.ipynb #a334cf3c
+# %% ../../nbs/envs/reasoning.ipynb #972c4968
 def _score(spec: str, index: int, answer: str) -> float | None:
     "The score of `answer`, or None if it cannot be read."
     scorer, entry = _dataset(spec).score_answer, _entry(spec, index)
     if {"parse_expr", "sympify"} & set(scorer.__code__.co_names) and not _is_formula(answer):
         return None
-    if json.loads(spec)[0] == "game_of_life_halting":
+    if (name := json.loads(spec)[0]) == "puzzle24":
+        return make_env("Countdown", numbers=entry["metadata"]["numbers"], target=24).step(answer)[1]
+    if name == "game_of_life_halting":
         return float(answer.casefold() == str(entry["answer"]).casefold())
     try:
         score = float(scorer(answer, entry))
@@ -99,86 +94,24 @@ def _score(spec: str, index: int, answer: str) -> float | None:
         return None
     return min(score, 1.0) if score > 0 else 0.0
 
-# %% ../../nbs/envs/reasoning.ipynb #987fb297
-_MEMORY_BYTES, _GENERATE_SECONDS = 4 << 30, 120.0
+# %% ../../nbs/envs/reasoning.ipynb #e1564774
+def _reply(spec: str, index: int, answer: str | None) -> dict[str, Any]:
+    try:
+        entry = _entry(spec, index)
+        gold = None if entry["answer"] is None else str(entry["answer"])
+        score = None if answer is None else _score(spec, index, answer)
+    except Exception as error:  # noqa: BLE001  (raised again in the parent)
+        return {"error": str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"}
+    return {"question": entry["question"], "answer": gold, "score": score}
+
+# %% ../../nbs/envs/reasoning.ipynb #7a72e507
+_WORKER, _GENERATE_SECONDS = Worker("reasoning-gym", "clagent.envs.reasoning:_reply", memory_bytes=4 << 30), 120.0
 
 
-def _serve() -> None:
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # what the library prints is no reply
-    if sys.platform == "linux":
-        import resource
-
-        hard = resource.getrlimit(resource.RLIMIT_AS)[1]
-        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES if hard < 0 else min(hard, _MEMORY_BYTES), hard))
-    for line in sys.stdin:
-        spec, index, answer, seconds = json.loads(line)
-        faulthandler.dump_traceback_later(seconds, exit=True)
-        try:
-            entry = _entry(spec, index)
-            reply = {"question": entry["question"], "answer": None if entry["answer"] is None else str(entry["answer"])}
-            if answer is not None:
-                reply["score"] = _score(spec, index, answer)
-        except Exception as error:  # noqa: BLE001  (raised again in the parent)
-            reply = {"error": str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"}
-        faulthandler.cancel_dump_traceback_later()
-        print(json.dumps(reply), file=replies, flush=True)
-
-# %% ../../nbs/envs/reasoning.ipynb #b0bd8f3d
-class _Worker:
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self._process: subprocess.Popen[str] | None = None
-        atexit.register(self.stop)
-
-    def _start(self) -> subprocess.Popen[str]:
-        if importlib.util.find_spec("reasoning_gym") is None:
-            require("reasoning_gym", "reasoning-gym")
-        fixed = {"PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MPLBACKEND": "agg"}
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115  (closed by `stop`)
-        return subprocess.Popen(
-            [sys.executable, "-P", "-c", "from clagent.envs.reasoning import _serve; _serve()"],
-            env=os.environ | fixed | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, text=True,
-        )  # fmt: skip
-
-    def ask(self, spec: str, index: int, answer: str | None, seconds: float) -> dict[str, Any] | None:
-        "The worker's reply, or None if it ran out of time."
-        with self.lock:
-            if self._process is None or self._process.poll() is not None:
-                self.stop()
-                self._process = self._start()
-            assert self._process.stdin and self._process.stdout
-            began, line = time.monotonic(), ""
-            try:
-                print(json.dumps([spec, index, answer, seconds]), file=self._process.stdin, flush=True)
-                line = self._process.stdout.readline()
-                if not line and time.monotonic() - began < seconds:
-                    self._log.seek(0)
-                    raise RunError(f"The reasoning-gym worker died. {self._log.read()[-500:].decode(errors='replace')}")
-            finally:
-                if not line:  # also after Ctrl-C, or its late reply would be taken for the next one
-                    self.stop()
-            return dict(json.loads(line)) if line else None
-
-    def stop(self) -> None:
-        if self._process is not None:
-            process, self._process = self._process, None
-            process.kill()
-            process.communicate()
-            self._log.close()
-
-
-@cache
-def _worker(pid: int) -> _Worker:
-    "The worker of this process. A forked child gets its own."
-    return _Worker()
-
-# %% ../../nbs/envs/reasoning.ipynb #92e253a4
 def _generate(spec: str, index: int) -> tuple[str, str | None]:
-    reply = _worker(os.getpid()).ask(spec, index, None, _GENERATE_SECONDS)
+    reply = _WORKER.ask(spec, index, None, seconds=_GENERATE_SECONDS)
     if reply is None or "error" in reply:
-        cause = reply["error"] if reply else f"it took over {_GENERATE_SECONDS:.0f} seconds."
+        cause = reply["error"] if reply else f"it needs over {_GENERATE_SECONDS:.0f} CPU seconds, or too much memory."
         if not index:  # the problem that the constructor asks for
             raise InputError(f"ReasoningGym cannot use this name and these settings. {cause}")
         raise RunError(f"ReasoningGym cannot generate problem {index}: {cause}")
@@ -192,16 +125,16 @@ _MAX_ANSWER = 10_000
 class ReasoningGymConfig(Settings):
     name: str
     "The generator, such as leg_counting."
-    settings: dict[str, JsonValue] = {}  # noqa: RUF012
+    settings: dict[str, JsonValue] = {}
     "That generator's own settings."
     size: int = Field(10_000, ge=1, le=1_000_000)
     "How many problems there are."
     partial_credit: bool = False
     "Pay the scorer's own score. Otherwise only full marks pay."
     timeout: float = Field(5.0, gt=0, le=600)
-    "Seconds to score one answer, after which it is invalid."
+    "CPU seconds to score one answer, after which it is invalid."
 
-# %% ../../nbs/envs/reasoning.ipynb #10544711
+# %% ../../nbs/envs/reasoning.ipynb #486eff9c
 @register_env("ReasoningGym")
 class ReasoningGym(Env):
     "Questions from a generator of the reasoning-gym package."
@@ -210,6 +143,8 @@ class ReasoningGym(Env):
 
     def __init__(self, config: ReasoningGymConfig) -> None:
         super().__init__(config)
+        if importlib.util.find_spec("reasoning_gym") is None:  # importing it is left to the worker
+            require("reasoning_gym", "reasoning-gym")
         self.size = config.size
         self._spec = json.dumps([config.name, config.size, config.settings], sort_keys=True)
         self.reset(0)
@@ -232,10 +167,9 @@ class ReasoningGym(Env):
     def _judge(self, answer: str) -> float | None:
         if self._answer is not None and answer == self._answer.strip():
             return 1.0
-        worker = _worker(os.getpid())
-        with worker.lock:
+        with _WORKER.lock:
             _generate(self._spec, self._index)  # so that starting up and generating are not on the answer's clock
-            reply = worker.ask(self._spec, self._index, answer, self.config.timeout)
+            reply = _WORKER.ask(self._spec, self._index, answer, seconds=self.config.timeout)
         if reply is not None and "error" in reply:
             raise RunError(f"ReasoningGym cannot score problem {self._index}: {reply['error']}")
         return None if reply is None or reply["score"] is None else float(reply["score"])

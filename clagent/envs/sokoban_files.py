@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['parse_level', 'read_levels']
 
-# %% ../../nbs/envs/sokoban_files.ipynb #8321a240
+# %% ../../nbs/envs/sokoban_files.ipynb #29ba5fb4
 import itertools
 import re
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
+from ..core.cache import file_version
 from ..core.errors import InputError
 from ..core.files import existing_file, read_text
 from .grid import MOVES, Cell, moved
@@ -104,7 +105,7 @@ def parse_level(text: str) -> Level:
         raise InputError(f"The setting `level` holds {len(others) + 1} levels. Put them in a file and set `path`.")
     return first
 
-# %% ../../nbs/envs/sokoban_files.ipynb #dc2d6a39
+# %% ../../nbs/envs/sokoban_files.ipynb #69a6f70d
 @lru_cache(8)
 def _read(path: Path, _version: tuple[int, ...]) -> tuple[Level, ...]:
     return _levels(read_text(path, _MAX_BYTES), str(path))
@@ -113,5 +114,4 @@ def _read(path: Path, _version: tuple[int, ...]) -> tuple[Level, ...]:
 def read_levels(path: str | Path) -> tuple[Level, ...]:
     "The levels of a Boxoban file or a standard collection, in order."
     path = existing_file(path, _MAX_BYTES).absolute()
-    stat = path.stat()
-    return _read(path, (stat.st_ino, stat.st_mtime_ns, stat.st_size))
+    return _read(path, file_version(path))

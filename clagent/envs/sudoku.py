@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['SudokuConfig', 'Sudoku']
 
-# %% ../../nbs/envs/sudoku.ipynb #57eff2cc
+# %% ../../nbs/envs/sudoku.ipynb #f22ede4a
 import math
-import os
 import random
 import re
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from ..core.cache import cached, file_version
 from ..core.errors import InputError
 from ..core.files import existing_file, read_text
 from ..core.schema import Settings
@@ -126,17 +126,17 @@ def _budgeted(source: str, puzzles: list[str]) -> tuple[list[str], int]:
         raise InputError(f"{source} mixes 4×4 and 9×9 puzzles. Give each size its own file.")
     return puzzles, max(puzzle.count("0") for puzzle in puzzles)
 
-# %% ../../nbs/envs/sudoku.ipynb #f3b4366c
+# %% ../../nbs/envs/sudoku.ipynb #0e377e51
 _COLUMNS = ["puzzle", "puzzles", "quizzes", "quiz", "question", "sudoku"]
 
 
-@lru_cache(maxsize=8)
+@cached(8)
 def _from_table(table: Table, limit: int | None) -> tuple[list[str], int]:
     texts = [str(row["puzzle"]) for row in table.rows]
     return _budgeted(table.source, _solvable(table.source, texts, table.where, _puzzle, limit))
 
 
-@lru_cache(maxsize=8)
+@cached(8)
 def _from_lines(path: Path, _version: object, limit: int | None) -> tuple[list[str], int]:
     lines = enumerate(read_text(path, MAX_TABLE_BYTES).split("\n"), 1)
     found = [(n, text) for n, line in lines if (text := re.split(r"[:,;#\t]", line.strip("\ufeff \t"))[0].strip())]
@@ -149,10 +149,9 @@ def _from_lines(path: Path, _version: object, limit: int | None) -> tuple[list[s
 def _from_file(path: Path, limit: int | None) -> tuple[list[str], int]:
     if path.suffix.lower() not in (".txt", ".sdm", "") or str(path).startswith("hf:"):
         return _from_table(read_table(path, {"puzzle": _COLUMNS}), limit)
-    status = os.stat(existing_file(path, MAX_TABLE_BYTES))
-    return _from_lines(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns), limit)
+    return _from_lines(path, file_version(existing_file(path, MAX_TABLE_BYTES)), limit)
 
-# %% ../../nbs/envs/sudoku.ipynb #96d20682
+# %% ../../nbs/envs/sudoku.ipynb #73ecdf22
 _USUAL_BLANKS, _MOST_BLANKS = {4: 8, 9: 32}, {4: 12, 9: 56}
 
 
@@ -173,6 +172,8 @@ class SudokuConfig(Settings):
     @field_validator("puzzle", mode="before")
     @classmethod
     def _quoted(cls, value: Any) -> Any:
+        if isinstance(value, int) and len(str(value)) in (16, 81):  # unquoted, and no leading zero was lost
+            return str(value)
         if isinstance(value, int | float):
             raise ValueError("put the puzzle in quotes, so that it is not read as a number")
         return value

@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['TableConfig', 'TableEnv']
 
-# %% ../../nbs/envs/table.ipynb #202d0dce
+# %% ../../nbs/envs/table.ipynb #2cee35db
 import re
 import statistics
 import warnings
 from collections import Counter
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from pydantic import ConfigDict, Field
 
+from ..core.cache import cached
 from ..core.errors import ClagentWarning, InputError
 from ..core.schema import Settings
 from ..core.tables import Table
@@ -112,7 +112,7 @@ def _distinct(rows: _Located) -> list[str]:
         warnings.warn(f"{clashes[0]}. Such rows: {len(clashes):,}. No policy can win them all.", ClagentWarning, 2)
     return [row.answers[0] for _, row in first.values()]
 
-# %% ../../nbs/envs/table.ipynb #bfa38739
+# %% ../../nbs/envs/table.ipynb #644f7fc4
 class _Task(NamedTuple):
     questions: list[Question]
     splits: list[Split]
@@ -120,7 +120,7 @@ class _Task(NamedTuple):
     labels: dict[str, str]
 
 
-@lru_cache(maxsize=64)
+@cached(64)
 def _task(table: Table, test_table: Table | None, config: TableConfig) -> _Task:
     tests = _located(test_table, config.max_question_chars) if test_table else []
     tested = {normalised(row.text) for _, row in tests}

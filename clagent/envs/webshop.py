@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['WebShopSettings', 'WebShop']
 
-# %% ../../nbs/envs/webshop.ipynb #c598c6e1
+# %% ../../nbs/envs/webshop.ipynb #85070b2f
 import re
 import warnings
 from collections.abc import Iterator
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from ..core.cache import cached, file_version
 from ..core.errors import ClagentWarning, InputError
 from ..core.files import existing_file
 from ..core.schema import Settings
@@ -60,8 +60,8 @@ class WebShopSettings(Settings):
             raise ValueError("attributes_path, human_path and goals=human need `path`, the file of products.")
         return self
 
-# %% ../../nbs/envs/webshop.ipynb #f5e61201
-@lru_cache(maxsize=4)
+# %% ../../nbs/envs/webshop.ipynb #d1d917ba
+@cached(4)
 def _cached_shop(config: WebShopSettings, versions: tuple[tuple[int, ...], ...]) -> Shop:
     if config.path is None:
         products = generate_catalogue(config.num_products or 300, config.catalogue_seed)
@@ -81,8 +81,7 @@ def _cached_shop(config: WebShopSettings, versions: tuple[tuple[int, ...], ...])
 
 def _shop(config: WebShopSettings) -> Shop:
     paths = filter(None, (config.path, config.attributes_path, config.human_path))
-    stats = [existing_file(path, config.max_bytes).stat() for path in paths]
-    return _cached_shop(config, tuple((stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats))
+    return _cached_shop(config, tuple(file_version(existing_file(path, config.max_bytes)) for path in paths))
 
 # %% ../../nbs/envs/webshop.ipynb #90aeb2db
 def _parse(action: str) -> tuple[str, str]:

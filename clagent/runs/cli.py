@@ -77,7 +77,7 @@ def _settings(words: list[str]) -> tuple[list[str], dict[str, Any]]:
     load_plugins(plugins)
     return plugins, settings
 
-# %% ../../nbs/runs/cli.ipynb #9a5480b9
+# %% ../../nbs/runs/cli.ipynb #8b1188fa
 def _envs(args: argparse.Namespace) -> None:
     from clagent.envs.play import describe_envs
 
@@ -105,7 +105,7 @@ def _tasks(args: argparse.Namespace) -> None:
         return
     for row in rows[:20]:
         print(f"question: {row['question']!r}\nanswer:   {row['answer']!r}\n")
-    print(f"{len(rows):,} tasks" + "; --json lists them all" * (len(rows) > 20))
+    print(f"{len(rows):,} task{'s' * (len(rows) != 1)}" + "; --json lists them all" * (len(rows) > 20))
 
 # %% ../../nbs/runs/cli.ipynb #b5f2b58e
 def _parser() -> argparse.ArgumentParser:
