@@ -132,7 +132,9 @@ def test_halting_needs_the_right_answer():
 def test_puzzle24_needs_the_puzzles_own_numbers():
     env = make_env("ReasoningGym", name="puzzle24")
     for seed in range(20):
-        assert answer(env, "4*6*1*1", seed) == (0, False)
+        env.reset(seed)
+        own = sorted(filter(str.isdigit, env.solve()[0])) == list("1146")
+        assert answer(env, "4*6*1*1", seed) == (own, own)
         assert answer(env, f"({env.solve()[0]})", seed) == (1, True)
 
 

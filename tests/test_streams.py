@@ -14,6 +14,7 @@ from clagent.envs.task import make_tasks
 from clagent.policy.chat import Chat
 from clagent.policy.tiny import tiny_tokenizer
 from clagent.rl.rollout import ModelPlayer, rollout
+from clagent.runs.cli import main
 from clagent.runs.compose import load_config
 
 PRESETS = {
@@ -33,11 +34,17 @@ SMALL = [
     "actor_rollout_ref.rollout.response_length=2",
     "trainer={test_freq:0,val_before_train:false,logger:[]}",
 ]
-BUILT_IN = list(ENVS.names())
+BUILT_IN = [tag for tag in ENVS.names() if tag not in ("MetamathQA", "Sudoku9x9")]  # which are other spellings
 
 
 def marked(names):
     return [pytest.param(name, marks=[pytest.mark.lean] if "lean" in name.lower() else []) for name in names]
+
+
+@pytest.fixture(autouse=True)
+def no_figures(monkeypatch):
+    """Drawing them would take longer than the runs."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +63,7 @@ def needed(files):
     """The settings without which a tag cannot be made here."""
     sums = {"path": str(files / "sums.jsonl")}
     others = {"Gymnasium": {"id": "Blackjack-v1"}, "ReasoningGym": {"name": "leg_counting"}}
-    return others | {"MetaMathQA": sums, "MetamathQA": sums, "Table": {"path": str(files / "a.csv")}}
+    return others | {"MetaMathQA": sums, "Table": {"path": str(files / "a.csv")}}
 
 
 def overrides(settings):
@@ -247,10 +254,11 @@ def test_tasks_shows_a_table_as_it_is_read(cli, tmp_path):
         ("tasks a.csv --answer gold --json", "a.csv has no answer column"),
     ],
 )
-def test_bad_input_is_named(cli, files, words, cause):
-    done = cli(*words.split(), cwd=files)
-    assert (done.returncode, done.stdout) == (2, "")
-    assert cause in done.stderr and "Traceback" not in done.stderr
+def test_bad_input_is_named(files, words, cause, monkeypatch, capsys):
+    monkeypatch.chdir(files)
+    assert main(words.split()) == 2
+    out, err = capsys.readouterr()
+    assert not out and cause in err
 
 
 @pytest.mark.lean

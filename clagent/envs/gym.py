@@ -37,7 +37,7 @@ def _in_words(value: Any) -> str:
         return "[" + ", ".join(map(_in_words, value)) + "]"
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
-# %% ../../nbs/envs/gym.ipynb #457cda2f
+# %% ../../nbs/envs/gym.ipynb #c7e7815b
 _Rule = Literal["rewarded", "terminated", "survived"]
 _KNOWN: dict[str, tuple[_Rule, list[str]]] = {
     "Acrobot": ("terminated", ["Negative", "Zero", "Positive"]),
@@ -56,7 +56,7 @@ _MAX_ACTIONS, _MAX_TEXT = 1000, 10_000
 class GymnasiumConfig(Settings):
     id: str = Field(min_length=1)
     "What `gymnasium.make` is given, such as Blackjack-v1 or my_package:MyEnv-v0."
-    kwargs: dict[str, Any] = {}  # noqa: RUF012
+    kwargs: dict[str, Any] = {}
     "Arguments of that environment."
     action_names: tuple[str, ...] | None = None
     "One name for each action, in order. Unknown environments have numbers by default."
