@@ -98,10 +98,10 @@ def _describe(problem: Problem, tactics: tuple[str, ...], goals: tuple[str, ...]
         "\n\n".join(goals)
     )
 
-# %% ../../nbs/envs/lean.ipynb #1ce295a1
+# %% ../../nbs/envs/lean.ipynb #a6813599
 _CLOSERS = ("omega", "decide", "simp_all", "grind", "norm_num", "linarith", "nlinarith")
 
-
+# %% ../../nbs/envs/lean.ipynb #28aeb0eb
 @register_env("Lean")
 class LeanEnv(Env):
     "Theorem proving against Lean 4."

@@ -250,7 +250,16 @@ def _picture(puzzle: str, cells: list[str], side: int) -> str:
     font = 'font-family="sans-serif" font-size="18" text-anchor="middle"'
     return f'<svg width="{end + 2}" height="{end + 2}" {font}>{"".join(parts)}</svg>'
 
-# %% ../../nbs/envs/sudoku.ipynb #c09cd8da
+# %% ../../nbs/envs/sudoku.ipynb #88d11988
+def _instruction(side: int) -> str:
+    return (
+        f"Fill the {side}x{side} Sudoku so that each row, column and {math.isqrt(side)}x{math.isqrt(side)} box "
+        f"holds the digits 1 to {side} once each. Dots are blank, and digits in brackets are fixed. "
+        "A move is row,column,digit, counted from 1: 2,3,4 puts a 4 in row 2, column 3. "
+        "You may overwrite your own digits, or erase one with the digit 0."
+    )
+
+# %% ../../nbs/envs/sudoku.ipynb #02a2bc78
 @register_env("Sudoku")
 @register_env("Sudoku9x9")
 @register_env("Sudoku4x4", side=4)
@@ -265,12 +274,7 @@ class Sudoku(Env):
         self.size = len(self._listed) or None
         self.side = side = math.isqrt(len(self._listed[0])) if self._listed else config.side
         self.max_actions = self._most_blanks + config.spare_actions
-        self.instruction = (
-            f"Fill the {side}x{side} Sudoku so that each row, column and {math.isqrt(side)}x{math.isqrt(side)} box "
-            f"holds the digits 1 to {side} once each. Dots are blank, and digits in brackets are fixed. "
-            "A move is row,column,digit, counted from 1: 2,3,4 puts a 4 in row 2, column 3. "
-            "You may overwrite your own digits, or erase one with the digit 0."
-        )
+        self.instruction = _instruction(side)
         self.puzzle, self._cells = "0" * side**2, ["0"] * side**2
 
     def identify(self, seed: int) -> str:

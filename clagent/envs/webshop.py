@@ -118,14 +118,14 @@ def _plans(shop: Shop, goal: Goal, page: Page, per_page: int) -> Iterator[list[s
         query = title if product in shop.index.search(title, per_page) else product.id
         yield [f"search[{query}]", f"click[{product.id}]", *_buying(product, choices)]
 
-# %% ../../nbs/envs/webshop.ipynb #2d89eef7
+# %% ../../nbs/envs/webshop.ipynb #6d4bc049
 _RULES = (
     "You are in an online shop. Buy a product that has everything the instruction asks for, within its price limit."
     " search[words] looks for products. click[label] presses anything that the page shows in square brackets."
     f" Open a product, click the options wanted, then click[{BUY}]. You have {MAX_ACTIONS} actions and one purchase."
 )
 
-
+# %% ../../nbs/envs/webshop.ipynb #0bd32766
 @register_env("WebShop")
 class WebShop(Env):
     "Find and buy the product that an instruction describes."
