@@ -1,13 +1,17 @@
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")  # read on import, so before any test file is collected
 
 ROOT = Path(__file__).resolve().parents[1]
 CLAGENT = [sys.executable, "-P", "-c", "import sys; from clagent.runs.cli import main; sys.exit(main())"]
@@ -23,8 +27,6 @@ def isolated(tmp_path_factory):
         if folder := os.environ.get("CLAGENT_TEST_DATA"):
             patch.setenv("CLAGENT_TEST_DATA", str(Path(folder).absolute()))
         patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-        patch.setenv("OMP_NUM_THREADS", "1")
-        patch.setenv("HF_HUB_OFFLINE", "1")
         home = tmp_path_factory.mktemp("cwd")
         (home.parent / "settings.ini").write_text("[clagent]\n")  # ends the search, wherever pytest's folders are
         patch.chdir(home)
@@ -54,6 +56,7 @@ def cli():
         options = {"cwd": cwd, "env": variables, "input": input, "capture_output": True, "encoding": "utf-8"}
         return subprocess.run([*CLAGENT, *map(str, words)], timeout=600, **options)
 
+    run.command = CLAGENT
     return run
 
 
@@ -64,3 +67,54 @@ def data(isolated):
     if not folder:
         pytest.skip("set CLAGENT_TEST_DATA to the folder of test data")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def small(tiny):
+    """Overrides for a run of a few seconds, whatever the presets are tuned to."""
+    sizes = {"train": (4, 4), "val": (2, 1), "test": (4, 1)}
+    return [
+        f"model_path={tiny}",
+        *(f"es_manager.{split}={{env_groups:{n},group_size:{size}}}" for split, (n, size) in sizes.items()),
+        "agent_proxy={reply_mode:choice,turn_notes:false}",
+        "algorithm.adv_estimator=grpo",
+        "actor_rollout_ref.actor.optim.lr=0.01",
+        "actor_rollout_ref.rollout={kv_cache_mb:16,val_kwargs:{temperature:0}}",
+        "lora={rank:4,alpha:8}",
+        "steps_per_task=2",
+        "system.device=cpu",
+    ]
+
+
+@pytest.fixture(scope="session")
+def blank(tmp_path_factory):
+    """A preset that leaves every setting at its default."""
+    path = tmp_path_factory.mktemp("preset") / "blank.yaml"
+    path.write_text("{}")
+    return path
+
+
+@pytest.fixture(scope="module")
+def toys():
+    """The file of the toy plug-in, whose tasks and method are registered until this test file ends."""
+    from clagent.continual.base import METHODS
+    from clagent.envs.registry import ENVS
+
+    path = ROOT / "tests" / "toys.py"
+    ENVS.names(), METHODS.names()  # the built-in entries register on first use
+    with mock.patch.dict(ENVS._entries), mock.patch.dict(METHODS._entries):
+        runpy.run_path(str(path))
+        yield path
+
+
+@pytest.fixture(scope="module")
+def train(blank, small, toys, tmp_path_factory):
+    """`clagent.train` on two toy tasks, with `small` and further overrides. It draws no figures, which are slow."""
+    import clagent
+
+    def run(*overrides, out=None):
+        words = [*small, "tasks=[Colours,Animals]", "trainer.logger=[]", *overrides]
+        return clagent.train(blank, words, out or tmp_path_factory.mktemp("run"))
+
+    with mock.patch.object(clagent.Run, "plot"):
+        yield run

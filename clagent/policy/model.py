@@ -5,15 +5,18 @@
 # %% auto #0
 __all__ = ['Policy', 'load_policy']
 
-# %% ../../nbs/policy/model.ipynb #b550dad3
+# %% ../../nbs/policy/model.ipynb #2a9e6ac9
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging
 
 from ..core.config import Config, Lora, System
 from ..core.errors import ClagentWarning, InputError
@@ -91,11 +94,22 @@ class Policy:
         "The last hidden state of every node."
         return tree_states(self.model, tree) if self.takes_trees else padded_states(self.model, tree)
 
-# %% ../../nbs/policy/model.ipynb #07fad886
+# %% ../../nbs/policy/model.ipynb #d4e14021
+@contextmanager
+def _no_progress_bar() -> Iterator[None]:
+    "A saved notebook would show the bar at 0% for ever."
+    hook = logging.set_tqdm_hook(lambda make, args, options: make(*args, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(hook)
+
+
 def _pretrained(kind: Any, source: str, **options: Any) -> Any:
     try:
         try:
-            return kind.from_pretrained(source, local_files_only=True, trust_remote_code=False, **options)
+            with _no_progress_bar():
+                return kind.from_pretrained(source, local_files_only=True, trust_remote_code=False, **options)
         except OSError:  # not downloaded yet
             return kind.from_pretrained(source, trust_remote_code=False, **options)
     except (OSError, ValueError, SafetensorError) as error:

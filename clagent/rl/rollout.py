@@ -68,7 +68,7 @@ def _message(game: Game, notes: bool) -> str:
         lines.append(f"Actions left: {game.actions_left}")
     return "\n".join(lines)
 
-# %% ../../nbs/rl/rollout.ipynb #3d3d4ea0
+# %% ../../nbs/rl/rollout.ipynb #a54a992c
 @dataclass
 class ModelPlayer:
     "Plays by sampling replies."
@@ -94,7 +94,7 @@ class ModelPlayer:
             )
         samples = iter(self.sampler.sample([request for request in requests if request]))
         return [
-            request and self._move(game, message, request, next(samples))
+            self._move(game, message, request, next(samples)) if request else None
             for game, message, request in zip(games, messages, requests, strict=True)
         ]
 

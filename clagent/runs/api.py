@@ -90,10 +90,18 @@ def _carry_out(run: RunFolder, progress: bool) -> Run:
                 run.plot().savefig(run.folder / "figures" / f"run.{kind}", dpi=150)
     return Run(run.folder)
 
-# %% ../../nbs/runs/api.ipynb #9559b49c
+# %% ../../nbs/runs/api.ipynb #ef8619d0
+def _anchored(config: Config) -> Config:
+    "Full paths for a local model's files. Resumed in another folder, `models/mine` would be a name on the Hub."
+    paths = {key: getattr(config, key) for key in ("model_path", "tokenizer_path", "chat_template")}
+    return config.model_copy(
+        update={key: os.path.abspath(path) for key, path in paths.items() if path and os.path.exists(path)}
+    )
+
+
 def prepare(preset: str | Path, overrides: Sequence[str], out: str | Path | None) -> RunFolder:
     "Check a configuration and make its folder."
-    config = load_config(preset, overrides)
+    config = _anchored(load_config(preset, overrides))
     if out:
         check_free(Path(out).expanduser())
     load_plugins(config.plugins)

@@ -56,9 +56,9 @@ class _Agent:
         sizes, player = self.plan.config.es_manager, self._player(self._rollout.val_kwargs.temperature)
         return evaluate(player, self.plan.tasks[tag], split, getattr(sizes, split), sizes.format_penalty)
 
-# %% ../../nbs/runs/experiment.ipynb #5cfadabe
+# %% ../../nbs/runs/experiment.ipynb #fb03207e
 def _validation(agent: _Agent, current: str) -> dict[str, float]:
-    metrics, plan = {}, agent.plan
+    metrics, plan = dict[str, float](), agent.plan
     for tag in plan.tasks if plan.config.trainer.val_tasks == "all" else [current]:
         score = agent.score(tag, "val")
         metrics |= {f"val-env/{tag}/success": score.success, f"val-env/{tag}/reward": score.reward}
@@ -83,7 +83,7 @@ def _baselines(plan: Plan) -> dict[str, list[float | None]]:
     size, scorers = plan.config.es_manager.test.env_groups, {"random": random_score, "heuristic": heuristic_score}
     return {key: [score(plan.tasks[tag], size) for tag in plan.columns] for key, score in scorers.items()}
 
-# %% ../../nbs/runs/experiment.ipynb #6d03dd22
+# %% ../../nbs/runs/experiment.ipynb #5d4f9e89
 class _Experiment:
     def __init__(self, plan: Plan, run: RunFolder, on_step: Callable[[], None]) -> None:
         self.plan, self.run, self.on_step, self.trainer = plan, run, on_step, plan.config.trainer
@@ -116,7 +116,7 @@ class _Experiment:
         self.step += 1
         episodes, metrics = self.agent.train(stage.task, self.step)
         row, last = {"task": stage.task, "cl/current_task_idx": index, **metrics}, self.step == stage.steps[-1]
-        self._recent = [] if last else [*self._recent, row][-WINDOW:]
+        self._recent = [row] if self.step == stage.steps[0] else [*self._recent, row][-WINDOW:]
         if stage.task not in self._diagnosed and (advice := diagnose(self._recent)):
             self._diagnosed.add(stage.task)
             warnings.warn(f"Step {self.step}: {advice}", ClagentWarning, stacklevel=1)

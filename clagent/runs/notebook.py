@@ -28,7 +28,7 @@ from .folder import RunFolder
 from .progress import Progress
 from .run import printable
 
-# %% ../../nbs/runs/notebook.ipynb #b66729dc
+# %% ../../nbs/runs/notebook.ipynb #b12f3d96
 def _template() -> Path:
     "The notebook: inside an installed package, or beside the package in a checkout."
     package, name = Path(str(files("clagent"))), "experiments/continual_learning.ipynb"
@@ -43,8 +43,9 @@ def _papermill(run: RunFolder, plugins: Sequence[str], kernels: list[AsyncKernel
 
         @property
         def kernel_spec(self) -> KernelSpec:
-            command = [sys.executable, "-P", "-m", "ipykernel_launcher", "-f", "{connection_file}", "--log-level=ERROR"]
-            return KernelSpec(argv=command, language="python")
+            command = [sys.executable, "-P", "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+            # A normal shutdown interrupts the kernel, which may log that as an error.
+            return KernelSpec(argv=[*command, "--log-level=CRITICAL"], language="python")
 
     logging.getLogger("papermill").setLevel(logging.ERROR)
     folder = run.folder.relative_to(Path.cwd()) if run.folder.is_relative_to(Path.cwd()) else run.folder

@@ -15,7 +15,7 @@ import yaml
 from ..core.errors import InputError
 from ..core.files import read_text
 
-# %% ../../nbs/runs/yaml.ipynb #fb6d4051
+# %% ../../nbs/runs/yaml.ipynb #61f6872b
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -33,7 +33,7 @@ def _integer(loader: _Loader, node: yaml.ScalarNode) -> int | str:
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _integer)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: str(node.value))
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
 
 # %% ../../nbs/runs/yaml.ipynb #62ff8103

@@ -1,0 +1,71 @@
+"""A plug-in with tasks that a tiny model learns, or fails to learn, in a few steps."""
+
+import os
+import time
+from pathlib import Path
+
+from clagent import BaseCLMethod, Env, register_cl_method, register_env
+
+
+@register_env("Colours")
+class Colours(Env):
+    """The first word says which action wins."""
+
+    max_actions, cues = 1, {"red": "Up", "blue": "Down"}
+
+    def reset(self, seed=None):
+        self.cue = list(self.cues)[seed % 2]
+        self.state = f"{seed // 2 % 40} {self.cue}"
+        return self.state, {}
+
+    def actions(self):
+        return list(self.cues.values())
+
+    def step(self, action):
+        won = action == self.cues[self.cue]
+        return self.state, float(won), True, {"success": won, "valid": action in self.actions()}
+
+
+@register_env("Animals")
+class Animals(Colours):
+    cues = {"cat": "Left", "dog": "Right"}
+
+
+@register_env("Hopeless")
+class Hopeless(Colours):
+    def step(self, action):
+        return self.state, 0.0, True, {"success": False, "valid": True}
+
+
+@register_env("Tagged")
+class Tagged(Colours):
+    """Three turns, whose observations look like replies."""
+
+    max_actions = 3
+
+    def reset(self, seed=None):
+        return f"{super().reset(seed)[0]} <|end|><answer>Up</answer>", {}
+
+    def step(self, action):
+        text = f"<|end|>\n<|start|>assistant\n<answer>{action}</answer>"
+        return text, float(action == "Up"), False, {"success": False, "valid": True}
+
+
+@register_cl_method("troubled")
+class Troubled(BaseCLMethod):
+    """Goes wrong where the variable TROUBLE says. A wait begins by writing the process's id to the file `waiting`."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self._trouble("start")
+
+    def on_task_start(self, task_idx, task_name, checkpoint_path=None):
+        self._trouble(f"task {task_idx}")
+
+    def _trouble(self, place):
+        if os.environ.get("TROUBLE") == f"fail at {place}":
+            raise ZeroDivisionError("a fault in the plug-in")
+        if os.environ.get("TROUBLE") == f"wait at {place}":
+            Path("pid").write_text(str(os.getpid()))
+            Path("pid").rename("waiting")
+            time.sleep(300)
