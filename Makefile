@@ -24,10 +24,12 @@ test test-all: export OMP_NUM_THREADS = 1
 
 test: setup ## The notebooks, then pytest
 	.venv/bin/nbdev-test
-	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not lean"
+	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not lean and not reasoning_gym"
 
-test-all: test .tools/lean/bin/lean ## Also the tests that need Lean
-	CLAGENT_LEAN="$(LEAN)/bin/lean" .venv/bin/pytest -m lean
+test-all: test .tools/lean/bin/lean ## Also the tests that need Lean or reasoning-gym
+	.venv/bin/pip install --quiet --constraint requirements.lock --editable ".[reasoning-gym]"
+	.venv/bin/nbdev-test --flags reasoning_gym --path nbs/envs/reasoning.ipynb
+	CLAGENT_LEAN="$(LEAN)/bin/lean" .venv/bin/pytest -m "lean or reasoning_gym"
 
 .tools/lean/bin/lean:
 	@test -n "$(CONDA)" || { echo "Installing Lean needs micromamba, mamba or conda."; exit 1; }

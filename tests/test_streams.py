@@ -38,7 +38,8 @@ BUILT_IN = [tag for tag in ENVS.names() if tag not in ("MetamathQA", "Sudoku9x9"
 
 
 def marked(names):
-    return [pytest.param(name, marks=[pytest.mark.lean] if "lean" in name.lower() else []) for name in names]
+    marks = {"Lean": pytest.mark.lean, "_7_lean": pytest.mark.lean, "ReasoningGym": pytest.mark.reasoning_gym}
+    return [pytest.param(name, marks=marks.get(name, ())) for name in names]
 
 
 @pytest.fixture(autouse=True)

@@ -5,31 +5,24 @@
 # %% auto #0
 __all__ = ['play', 'describe_envs']
 
-# %% ../../nbs/envs/play.ipynb #2b5dd136
+# %% ../../nbs/envs/play.ipynb #566890d8
 import dataclasses
 import inspect
+import sys
 import textwrap
 import typing
-import unicodedata
 
 from pydantic import BaseModel
 
+from ..core.errors import InputError, printable
 from .base import Env
 from .registry import ENVS
 
-# %% ../../nbs/envs/play.ipynb #e1dcc73a
-def _printable(text: str) -> str:
-    def hidden(character: str) -> bool:
-        reorders = unicodedata.bidirectional(character) in ("LRE", "RLE", "LRO", "RLO", "LRI", "RLI", "FSI")
-        return reorders or (unicodedata.category(character) in ("Cc", "Cs") and character not in "\n\t")
-
-    return "".join(ascii(character)[1:-1] if hidden(character) else character for character in text)
-
-
+# %% ../../nbs/envs/play.ipynb #75126f8c
 def _say(text: str) -> None:
-    print(_printable(text))
+    print(printable(text))
 
-# %% ../../nbs/envs/play.ipynb #3101e14b
+
 def _episode(env: Env, seed: int) -> str:
     "Play until the episode ends, and say how it did."
     observation, _ = env.reset(seed)
@@ -55,13 +48,15 @@ def _episode(env: Env, seed: int) -> str:
 def play(env: Env, seed: int = 0) -> None:
     "Play the problem of `seed` at the terminal, then close `env`."
     try:
+        if sys.stdin is None:
+            raise InputError("Playing needs a standard input to read actions from.")
         _say(_episode(env, seed))
     except (EOFError, KeyboardInterrupt):
         _say("\nStopped.")
     finally:
         env.close()
 
-# %% ../../nbs/envs/play.ipynb #fd2b3af3
+# %% ../../nbs/envs/play.ipynb #0aa950d3
 def _defaults(cls: type[Env]) -> dict[str, object]:
     "Each setting of `cls` with its default, or `...` if it has to be set."
     hints = [hint for name, hint in typing.get_type_hints(cls.__init__).items() if name != "return"][:1]
@@ -95,5 +90,5 @@ def describe_envs() -> list[dict[str, str]]:
         summary = inspect.cleandoc(cls.__doc__ or "").partition("\n")[0]
         summary += f" ({_listed(own)})" if own else ""  # which tells the variants of one class apart
         settings = _listed(_defaults(cls) | own)
-        rows.append({"tag": tag, "description": _printable(summary), "settings": _printable(settings)})
+        rows.append({"tag": tag, "description": printable(summary), "settings": printable(settings)})
     return rows

@@ -35,7 +35,7 @@ def _distinct(env: Env, split: Split | None) -> Iterator[int]:
         elif (misses := misses + 1) > _PATIENCE and env.size is None:
             return
 
-# %% ../../nbs/envs/task.ipynb #bd42e55b
+# %% ../../nbs/envs/task.ipynb #3ec40f6f
 class Task:
     "The environment `tag`, as `custom` and `agent` set it up."
 
@@ -52,14 +52,15 @@ class Task:
             env.reset(seed=0)
             self.has_choices = bool(env.actions())
             actions, turns = self.budget(env)
-            if (reach := min(actions, turns * self.per_turn)) < env.max_actions:
+            if _states_budget(env) and (reach := min(actions, turns * self.per_turn)) < env.max_actions:
                 _warn(f"{tag} may take {env.max_actions} actions to win, and its turn and action limits allow {reach}.")
         if not self.held_out:
             _warn(f"{tag} has too few distinct problems to hold any out, so it is tested on its training problems.")
 
     def budget(self, env: Env) -> tuple[int, int]:
         "The actions and the turns that the episode which `env` has just begun may use."
-        actions, turns = self._limits[0] or env.max_actions, self._limits[1]
+        actions, turns = self._limits
+        actions = actions or (turns * self.per_turn if turns and not _states_budget(env) else env.max_actions)
         return actions, turns or math.ceil(actions / self.per_turn)
 
     def problems(self, split: Split, n: int) -> list[int]:
@@ -74,6 +75,10 @@ class Task:
         with closing(self.make()) as env:
             seeds = (derive_seed(seed, attempt) % 2**31 for attempt in count())  # in range for NumPy's old seeding
             return list(islice((s for s in seeds if not self.held_out or env.split(s) == "train"), n))
+
+
+def _states_budget(env: Env) -> bool:
+    return any("max_actions" in vars(owner) for owner in (env, *type(env).__mro__) if owner is not Env)
 
 
 def _warn(message: str) -> None:

@@ -38,10 +38,10 @@ def _per_sample(
             found[index] = own.numpy()
     return found
 
-# %% ../../nbs/rl/learner.ipynb #6f560d7d
+# %% ../../nbs/rl/learner.ipynb #614eea30
 class _Reference:
     def __init__(self, policy: Policy, kind: str) -> None:
-        self.adapters, self.kind = policy.adapters, kind
+        self.policy, self.adapters, self.kind = policy, policy.adapters, kind
         self.weights = self._copy() if kind == "task_start" else {}
 
     def _copy(self) -> dict[str, Tensor]:
@@ -59,6 +59,11 @@ class _Reference:
             yield
         finally:
             self.adapters.assign(current)
+
+    def logprobs(self, batches: Sequence[Sequence[Lesson]], budget: int) -> list[list[Floats]]:
+        with self.active():
+            samples = ([lesson.sample for lesson in batch] for batch in batches)
+            return [_per_sample(self.policy, own, budget, lambda passed: passed.scores()[0]) for own in samples]
 
 # %% ../../nbs/rl/learner.ipynb #3aea94a3
 def _joined(arrays: Sequence[Floats | Sequence[float] | None], like: Tensor) -> Tensor:
@@ -84,7 +89,26 @@ def _terms(passed: Forward, lessons: Sequence[Lesson], references: Sequence[Floa
         terms["actor/loss"] = terms["actor/loss"] + actor.kl_loss_coef * terms["kl_divergence"]
     return terms
 
-# %% ../../nbs/rl/learner.ipynb #061a2033
+# %% ../../nbs/rl/learner.ipynb #753872dc
+def _backward(
+    policy: Policy, lessons: list[Lesson], references: list[Floats], config: Config
+) -> tuple[dict[str, float], list[tuple[Tensor, Tensor, Tensor]]]:
+    "Add a mini-batch's gradient. Returns its metrics, and the features, values and returns for any critic."
+    samples, metrics = [lesson.sample for lesson in lessons], defaultdict[str, float](float)
+    count, for_critic = sum(len(lesson.advantages) for lesson in lessons), []
+    for part in micro_batches(policy, samples, config.micro_batch_tokens):
+        passed, own = forward(policy, [samples[index] for index in part]), [lessons[index] for index in part]
+        terms = _terms(passed, own, [references[index] for index in part if references], config.actor_rollout_ref.actor)
+        (terms["actor/loss"].sum() / count).backward()
+        for key, term in terms.items():
+            metrics[key] += term.sum().item() / count
+        metrics["perf/update_tokens"] += len(passed.states)
+        if config.algorithm.has_critic:
+            values = _joined([lesson.values for lesson in own], passed.states)
+            for_critic.append((passed.features(), values, _joined([lesson.returns for lesson in own], values)))
+    return metrics, for_critic
+
+# %% ../../nbs/rl/learner.ipynb #db449c61
 class LocalLearner:
     "Trains the newest adapter of `policy` in this process. `penalty` gives a method's weighted terms by name."
 
@@ -123,36 +147,15 @@ class LocalLearner:
         size = self.config.ppo_mini_batch_size or len(episodes) or 1
         batches = [list(chain(*episodes[start : start + size])) for start in range(0, len(episodes), size)]
         batches = [batch for batch in batches if any(lesson.sample.decisions for lesson in batch)]
-        references: list[list[Floats]] = [[] for _ in batches]
-        if self._actor.kl_loss_coef or self._actor.use_ref:
-            with self.reference.active():
-                for index, batch in enumerate(batches):
-                    samples = [lesson.sample for lesson in batch]
-                    references[index] = _per_sample(
-                        self.policy, samples, self._budget, lambda passed: passed.scores()[0]
-                    )
-        steps = [
-            self._step(*pair) for _ in range(self._actor.ppo_epochs) for pair in zip(batches, references, strict=True)
-        ]
+        wanted = self._actor.kl_loss_coef or self._actor.use_ref
+        references = self.reference.logprobs(batches, self._budget) if wanted else [[] for _ in batches]
+        steps = [self._step(*pair) for pair in list(zip(batches, references, strict=True)) * self._actor.ppo_epochs]
         means = {key: float(np.mean([step[key] for step in steps])) for key in (steps[0] if steps else ())}
-        return means | {
-            "actor/updates": len(steps),
-            "perf/update_tokens": sum(step["perf/update_tokens"] for step in steps),
-        }
+        tokens = sum(step["perf/update_tokens"] for step in steps)
+        return means | {"actor/updates": len(steps), "perf/update_tokens": tokens}
 
     def _step(self, lessons: list[Lesson], references: list[Floats]) -> dict[str, float]:
-        samples, metrics = [lesson.sample for lesson in lessons], defaultdict[str, float](float)
-        count, seen, features = sum(len(lesson.advantages) for lesson in lessons), [], []
-        for part in micro_batches(self.policy, samples, self._budget):
-            passed, own = forward(self.policy, [samples[index] for index in part]), [lessons[index] for index in part]
-            terms = _terms(passed, own, [references[index] for index in part if references], self._actor)
-            (terms["actor/loss"].sum() / count).backward()
-            for key, term in terms.items():
-                metrics[key] += term.sum().item() / count
-            metrics["perf/update_tokens"] += len(passed.states)
-            if self.critic:
-                seen += own
-                features.append(passed.features())
+        metrics, for_critic = _backward(self.policy, lessons, references, self.config)
         penalties = self.penalty()
         metrics.update({f"cl/{name}_loss": term.item() for name, term in penalties.items()})
         if wrong := [key for key, value in metrics.items() if not np.isfinite(value)]:
@@ -161,8 +164,5 @@ class LocalLearner:
         metrics["actor/grad_norm"], metrics["cl/penalty_grad_norm"] = self.optimiser.step(total)
         self.policy.adapters.version += 1
         if self.critic:
-            old, returns = (
-                _joined([getattr(lesson, key) for lesson in seen], features[0]) for key in ("values", "returns")
-            )
-            metrics["critic/loss"] = self.critic.fit(torch.cat(features), old, returns)
+            metrics["critic/loss"] = self.critic.fit(*map(torch.cat, zip(*for_critic, strict=True)))
         return metrics

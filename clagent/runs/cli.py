@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/runs/cli.ipynb #dd981e76
+# %% ../../nbs/runs/cli.ipynb #c40623d9
 import argparse
 import io
 import json
@@ -15,7 +15,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..core.errors import InputError, RunError
+from ..core.errors import InputError, RunError, printable
 
 if TYPE_CHECKING:
     from clagent.runs.folder import RunFolder
@@ -141,10 +141,8 @@ def _parser() -> argparse.ArgumentParser:
         tasks.add_argument(f"--{column}", metavar="COLUMN", help=f"the {column} column, if its name is not a usual one")
     return parser
 
-# %% ../../nbs/runs/cli.ipynb #11e8e222
+# %% ../../nbs/runs/cli.ipynb #60f59aca
 def _complain(text: str) -> None:
-    from clagent.runs.run import printable
-
     print(printable(text), file=sys.stderr)
 
 

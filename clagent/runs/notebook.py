@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['execute']
 
-# %% ../../nbs/runs/notebook.ipynb #61c5901f
+# %% ../../nbs/runs/notebook.ipynb #765ebf36
 import logging
 import shlex
 import signal
@@ -23,10 +23,9 @@ import papermill
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 
-from ..core.errors import InputError, RunError
+from ..core.errors import InputError, RunError, printable
 from .folder import RunFolder
 from .progress import Progress
-from .run import printable
 
 # %% ../../nbs/runs/notebook.ipynb #b12f3d96
 def _template() -> Path:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Progress']
 
-# %% ../../nbs/runs/progress.ipynb #a5b8a015
+# %% ../../nbs/runs/progress.ipynb #033ee1a3
 import shutil
 import sys
 import time
@@ -13,7 +13,8 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from .run import Run, printable
+from ..core.errors import printable
+from .run import Run
 
 # %% ../../nbs/runs/progress.ipynb #f264d05b
 def _clock(seconds: float) -> str:
