@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Layer', 'merged', 'normalised', 'command_line_layer', 'environment_layer', 'host_layer']
 
-# %% ../../nbs/runs/layers.ipynb #f67f3aae
+# %% ../../nbs/runs/layers.ipynb #a8dc8ed8
 import configparser
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from ..core.errors import InputError, unknown
+from ..core.errors import ClagentWarning, InputError, unknown
 from ..core.files import read_text
 
 # %% ../../nbs/runs/layers.ipynb #70325662
@@ -100,14 +101,28 @@ def _override(text: str) -> tuple[str, Any]:
 def command_line_layer(overrides: list[str]) -> Layer:
     return normalised(*map(_override, overrides))
 
-# %% ../../nbs/runs/layers.ipynb #a2092acb
+# %% ../../nbs/runs/layers.ipynb #1971929a
 _VARIABLES = {
     name.upper(): name for name in ("task_order", "lambda_ortho", "lambda_l2", "lora_rank", "test_freq", "save_freq")
 }
-_VARIABLES["TOTAL_STEPS"] = "total_training_steps"
+_VARIABLES |= {"TOTAL_STEPS": "total_training_steps", "ENV_TAG": "tasks"}
+_NO_WANDB = "this version does not log to W&B, and its metrics are in the run's metrics.jsonl"
+_UNSUPPORTED = {"BUFFER_SIZE": "this version has no replay", "WANDB_MODE": _NO_WANDB, "WANDB_PROJECT": _NO_WANDB}
+
+
+def _check_unsupported() -> None:
+    if os.environ.get("RESUME_CHECKPOINT"):
+        raise InputError(
+            "RESUME_CHECKPOINT is set, and this would start a new run. "
+            "Continue the earlier one with `clagent resume RUN_FOLDER`, or unset the variable."
+        )
+    for name, reason in _UNSUPPORTED.items():
+        if os.environ.get(name) and not (reason == _NO_WANDB and os.environ.get("WANDB_MODE") == "disabled"):
+            warnings.warn(f"{name} has no effect: {reason}.", ClagentWarning, stacklevel=2)
 
 
 def environment_layer() -> Layer:
+    _check_unsupported()
     return command_line_layer(
         [f"{key}={os.environ[name].strip()}" for name, key in _VARIABLES.items() if os.environ.get(name)]
     )
