@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['prepare', 'train', 'resume']
 
-# %% ../../nbs/runs/api.ipynb #b7e635df
+# %% ../../nbs/runs/api.ipynb #4a896db5
 import os
 import platform
 import sys
@@ -21,6 +21,7 @@ from ..core.errors import ClagentWarning, InputError, RunError
 from ..core.registry import load_plugins
 from .compose import load_config
 from .folder import RunFolder, check_free, create_run
+from .idle import warn_of_idle
 from .plan import Plan, make_plan
 from .progress import Progress
 from .run import Run, load_run
@@ -90,7 +91,7 @@ def _carry_out(run: RunFolder, progress: bool) -> Run:
                 run.plot().savefig(run.folder / "figures" / f"run.{kind}", dpi=150)
     return Run(run.folder)
 
-# %% ../../nbs/runs/api.ipynb #ef8619d0
+# %% ../../nbs/runs/api.ipynb #431c31ce
 def _anchored(config: Config) -> Config:
     "Full paths for a local model's files. Resumed in another folder, `models/mine` would be a name on the Hub."
     paths = {key: getattr(config, key) for key in ("model_path", "tokenizer_path", "chat_template")}
@@ -107,7 +108,9 @@ def prepare(preset: str | Path, overrides: Sequence[str], out: str | Path | None
     load_plugins(config.plugins)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ClagentWarning)  # the run gives them again, and keeps them
-        return create_run(make_plan(config), out)
+        plan = make_plan(config)
+    warn_of_idle(plan, overrides)
+    return create_run(plan, out)
 
 
 def train(preset: str | Path = "quickstart", overrides: Sequence[str] = (), out: str | Path | None = None) -> Run:

@@ -20,7 +20,7 @@ from ..core.errors import InputError, RunError, printable
 if TYPE_CHECKING:
     from clagent.runs.folder import RunFolder
 
-# %% ../../nbs/runs/cli.ipynb #fc9a7b8d
+# %% ../../nbs/runs/cli.ipynb #589319de
 def _execute(run: "RunFolder", plugins: Sequence[str], as_json: bool) -> None:
     from clagent.runs.notebook import execute
 
@@ -38,6 +38,7 @@ def _run(args: argparse.Namespace) -> None:
     from clagent.core.registry import load_plugins
     from clagent.runs.api import prepare
     from clagent.runs.compose import as_yaml, load_config
+    from clagent.runs.idle import warn_of_idle
     from clagent.runs.plan import make_plan
 
     named = args.words and ("=" not in args.words[0] or os.path.isfile(args.words[0]))
@@ -47,7 +48,7 @@ def _run(args: argparse.Namespace) -> None:
         return _execute(run, run.config.plugins, args.json)
     config = load_config(preset, overrides)
     load_plugins(config.plugins)
-    make_plan(config, ask_hub=False)
+    warn_of_idle(make_plan(config, ask_hub=False), overrides)
     print(config.model_dump_json() if args.json else as_yaml(config).rstrip())
 
 
