@@ -84,7 +84,7 @@ class SokobanConfig(Settings):
                 raise ValueError(f"Generated levels need max_actions of at least 5 a box, here {5 * self.boxes}.")
         return self
 
-# %% ../../nbs/envs/sokoban.ipynb #cbd18d34
+# %% ../../nbs/envs/sokoban.ipynb #9709cc96
 @register_env("CoordSokoban")
 @register_env("SimpleSokoban", coordinates=False)
 @register_env("LargerSokoban", coordinates=False, size=8, boxes=2)
@@ -115,6 +115,11 @@ class Sokoban(_SokobanGame):
             self._level = self._given[seed % len(self._given)]
         else:
             self._level = generate_level(seed, self.config.size, self.config.boxes, self.max_actions)
+
+    def identify(self, seed: int) -> str:
+        "The grid alone, so that a level is on the same side of the split however it is shown."
+        self._start(seed)
+        return self.render()
 
     def _observe(self) -> str:
         if not self.config.coordinates:

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['Task', 'make_tasks', 'reply_mode']
 
-# %% ../../nbs/envs/task.ipynb #f98c8672
+# %% ../../nbs/envs/task.ipynb #0946fc48
 import math
 import random
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from itertools import count, islice
+from itertools import count, islice, permutations
 from typing import Literal
 
 from ..core.config import AgentProxy, Config, CustomEnv
@@ -20,22 +20,29 @@ from ..core.seeds import derive_seed
 from .base import Env, Split
 from .registry import ENVS, env_factory, is_table
 
-# %% ../../nbs/envs/task.ipynb #0429467f
+# %% ../../nbs/envs/task.ipynb #95ad73fb
 _PATIENCE = 1000
+
+
+def _length(env: Env) -> int | None:
+    "How many problems `env` lists. An author's own `size`, such as the side of a board, is not that."
+    size = env.size
+    listed = isinstance(size, int) and size > 0 and all(env.identify(n) == env.identify(n + size) for n in range(8))
+    return size if listed else None
 
 
 def _distinct(env: Env, split: Split | None) -> Iterator[int]:
     "One seed for each problem of `split`, or of all splits."
-    seen, misses = set(), 0
-    for seed in count() if env.size is None else random.Random(0).sample(range(env.size), env.size):
+    seen, misses, size = set(), 0, _length(env)
+    for seed in count() if size is None else random.Random(0).sample(range(size), size):
         if (split is None or env.split(seed) == split) and (key := env.identify(seed)) not in seen:
             seen.add(key)
             misses = 0
             yield seed
-        elif (misses := misses + 1) > _PATIENCE and env.size is None:
+        elif (misses := misses + 1) > _PATIENCE and size is None:
             return
 
-# %% ../../nbs/envs/task.ipynb #3ec40f6f
+# %% ../../nbs/envs/task.ipynb #d2209f27
 class Task:
     "The environment `tag`, as `custom` and `agent` set it up."
 
@@ -48,13 +55,20 @@ class Task:
         with closing(self.make()) as env:
             self.per_turn = custom.max_actions_per_turn or agent.max_actions_per_turn or env.max_actions_per_turn
             splits: tuple[Split, ...] = ("train", "val", "test")
-            self.held_out = all(next(_distinct(env, split), None) is not None for split in splits)
+            seeded = _follows_seeds(env)
+            self.held_out = seeded and all(next(_distinct(env, split), None) is not None for split in splits)
+            self.size = _length(env)
             env.reset(seed=0)
             self.has_choices = bool(env.actions())
             actions, turns = self.budget(env)
             if _states_budget(env) and (reach := min(actions, turns * self.per_turn)) < env.max_actions:
                 _warn(f"{tag} may take {env.max_actions} actions to win, and its turn and action limits allow {reach}.")
-        if not self.held_out:
+        if not seeded:
+            _warn(
+                f"{tag}.reset does not give one problem for one seed, so none can be held out, and its episodes may "
+                "all be alike. Draw the problem from random.Random(seed), and try clagent.check_env."
+            )
+        elif not self.held_out:
             _warn(f"{tag} has too few distinct problems to hold any out, so it is tested on its training problems.")
 
     def budget(self, env: Env) -> tuple[int, int]:
@@ -77,6 +91,10 @@ class Task:
             return list(islice((s for s in seeds if not self.held_out or env.split(s) == "train"), n))
 
 
+def _follows_seeds(env: Env) -> bool:
+    return [env.identify(seed) for seed in range(8)] == [env.identify(seed) for seed in range(8)]
+
+
 def _states_budget(env: Env) -> bool:
     return any("max_actions" in vars(owner) for owner in (env, *type(env).__mro__) if owner is not Env)
 
@@ -84,7 +102,25 @@ def _states_budget(env: Env) -> bool:
 def _warn(message: str) -> None:
     warnings.warn(message, ClagentWarning, stacklevel=3)
 
-# %% ../../nbs/envs/task.ipynb #4bf18573
+# %% ../../nbs/envs/task.ipynb #f19d4a97
+_MAX_COMPARED = 50_000
+
+
+def _keys(task: Task) -> tuple[set[str], set[str]]:
+    "What `task` trains on, and what it holds out for testing."
+    with closing(task.make()) as env:
+        found = [(env.split(seed) if task.held_out else "train", env.identify(seed)) for seed in range(task.size or 0)]
+    return {key for split, key in found if split == "train"}, {key for split, key in found if split == "test"}
+
+
+def _check_overlap(tasks: Iterable[Task], trained: list[str]) -> None:
+    listed = [task for task in tasks if task.size and task.size <= _MAX_COMPARED]
+    keys = {task.tag: _keys(task) for task in listed} if len(listed) > 1 else {}
+    for source, tested in permutations(keys, 2):
+        if source in trained and (shared := keys[source][0] & keys[tested][1]):
+            _warn(f"{source} trains on {len(shared):,} of the {len(keys[tested][1]):,} test problems of {tested}.")
+
+# %% ../../nbs/envs/task.ipynb #6a224559
 def make_tasks(config: Config) -> dict[str, Task]:
     "Every task that `config` trains or evaluates, by tag."
     tags = dict.fromkeys([*config.tasks, *config.eval_tasks])
@@ -94,7 +130,9 @@ def make_tasks(config: Config) -> dict[str, Task]:
     for tag in tags:
         if tag not in config.custom_envs and tag not in ENVS.names() and not is_table(tag):
             raise unknown("environment tag", tag, [*ENVS.names(), *config.custom_envs])
-    return {tag: Task(tag, config.custom_envs.get(tag), config.agent_proxy) for tag in tags}
+    tasks = {tag: Task(tag, config.custom_envs.get(tag), config.agent_proxy) for tag in tags}
+    _check_overlap(tasks.values(), config.tasks)
+    return tasks
 
 
 def reply_mode(agent: AgentProxy, tasks: Iterable[Task]) -> Literal["free", "choice"]:
