@@ -114,7 +114,7 @@ class _LakeGame(GridGame):
         rows[self._player[0]][self._player[1]] = "√" if self._won() else "X" if self._over() else "P"
         return "\n".join(map("".join, rows))
 
-# %% ../../nbs/envs/frozen_lake.ipynb #ab905d0c
+# %% ../../nbs/envs/frozen_lake.ipynb #563aeaad
 class FrozenLakeConfig(Settings):
     "Settings of CoordFrozenLake."
 
@@ -128,8 +128,8 @@ class FrozenLakeConfig(Settings):
     "Whether a move can go sideways."
     slip_probability: float = Field(0.2, ge=0, lt=1)
     "On slippery ice, the chance of going sideways, half of it to each side."
-    max_actions: int = Field(10, ge=1, le=10_000)
-    "Moves in an episode. A generated lake can be crossed in as many."
+    max_actions: int | None = Field(None, ge=1, le=10_000)
+    "Moves in an episode. Unset, it is 10, or twice a map's shortest way if that is more. A generated lake fits it."
     max_actions_per_turn: int = Field(2, ge=1, le=100)
     "Moves in one reply."
 
@@ -138,7 +138,7 @@ class FrozenLakeConfig(Settings):
     def _rows(cls, value: Any) -> Any:
         return value.split() if isinstance(value, str) else value
 
-# %% ../../nbs/envs/frozen_lake.ipynb #2574d3b7
+# %% ../../nbs/envs/frozen_lake.ipynb #b88cadf7
 @register_env("CoordFrozenLake")
 class FrozenLake(_LakeGame):
     "Cross a lake that is shown as coordinates and as a grid."
@@ -147,10 +147,12 @@ class FrozenLake(_LakeGame):
 
     def __init__(self, config: FrozenLakeConfig) -> None:
         super().__init__(config)
-        self.max_actions, self.max_actions_per_turn = config.max_actions, config.max_actions_per_turn
+        self.max_actions, self.max_actions_per_turn = config.max_actions or 10, config.max_actions_per_turn
         self.size = None if config.map is None else 1
         self._slip = config.slip_probability if config.slippery else 0.0
         self._start(0)
+        if config.map is not None and config.max_actions is None:
+            self.max_actions = max(self.max_actions, 2 * len(self.solve() or ()))
         slipping = f" The ice is slippery: {100 * self._slip:.3g}% of moves go to one side." if self._slip else ""
         self.instruction = (
             f"Cross the frozen lake to the goal. Falling into a hole loses the game.{slipping}\n"
@@ -163,7 +165,7 @@ class FrozenLake(_LakeGame):
     def _start(self, seed: int) -> None:
         config = self.config
         if config.map is None:
-            self._lake = _random_lake(seed, config.size, config.ice_probability, config.max_actions)
+            self._lake = _random_lake(seed, config.size, config.ice_probability, self.max_actions)
         else:
             self._lake = _read_map(config.map)
         self._player = self._lake.start
