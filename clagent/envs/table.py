@@ -112,12 +112,13 @@ def _distinct(rows: _Located) -> list[str]:
         warnings.warn(f"{clashes[0]}. Such rows: {len(clashes):,}. No policy can win them all.", ClagentWarning, 2)
     return [row.answers[0] for _, row in first.values()]
 
-# %% ../../nbs/envs/table.ipynb #644f7fc4
+# %% ../../nbs/envs/table.ipynb #ff37f557
 class _Task(NamedTuple):
     questions: list[Question]
     splits: list[Split]
     scoring: str
     labels: dict[str, str]
+    commonest: str | None  # the label that most training questions have
 
 
 @cached(64)
@@ -136,7 +137,11 @@ def _task(table: Table, test_table: Table | None, config: TableConfig) -> _Task:
         raise InputError(f"labels is set, so scoring has to be label or auto, not {scoring}.")
     if scoring == "numeric":
         _check_numbers(rows)
-    return _Task([row for _, row in rows], splits, scoring, _labels(rows, config.labels) if scoring == "label" else {})
+    labels, asked = _labels(rows, config.labels) if scoring == "label" else {}, [row for _, row in rows]
+    trained = Counter(normalised(row.answers[0]) for row, split in zip(asked, splits, strict=True) if split == "train")
+    return _Task(
+        asked, splits, scoring, labels, max(labels.values(), key=lambda x: trained[normalised(x)], default=None)
+    )
 
 # %% ../../nbs/envs/table.ipynb #58de3ee6
 def _score(task: _Task, reply: str, answers: tuple[str, ...]) -> float | None:
@@ -159,7 +164,7 @@ _INSTRUCTIONS = {
     "label": "Choose the label that fits.",
 }
 
-# %% ../../nbs/envs/table.ipynb #5b02b134
+# %% ../../nbs/envs/table.ipynb #a5d7c3f9
 @register_env("Table")
 class TableEnv(Env):
     "One question from a table, and one answer."
@@ -197,6 +202,9 @@ class TableEnv(Env):
     def solve(self) -> list[str]:
         gold = self._question.answers[0]
         return [self._task.labels.get(normalised(gold), gold)]
+
+    def heuristic(self) -> str | None:
+        return self._task.commonest
 
     def identify(self, seed: int) -> str:
         return normalised(self._task.questions[seed % len(self._task.questions)].text)
