@@ -20,7 +20,14 @@ from clagent.runs.compose import load_config
 
 def experiments() -> dict[str, list[list[str]]]:
     """The words after `clagent run`, for each run of each experiment."""
-    critic = ["tasks=[MiniFrozenLake]", "algorithm.adv_estimator=gae", "critic.optim.lr=1e-3", "steps_per_task=40"]
+    critic = [
+        "tasks=[MiniFrozenLake]",
+        "steps_per_task=25",
+        "algorithm.adv_estimator=gae",
+        "es_manager.train.group_size=16",
+        "actor_rollout_ref.actor.entropy_coeff=0.2",
+        "actor_rollout_ref.rollout.state_filter_share=1",
+    ]
     found = {
         "quickstart": [["quickstart", f"seed={seed}"] for seed in range(3)],
         "critic": [["quickstart", *critic]],
