@@ -17,7 +17,7 @@ from ..envs.task import Task, make_tasks, reply_mode
 from ..memory.context import MEMORIES
 from ..policy.source import check_source, read_template
 
-# %% ../../nbs/runs/plan.ipynb #3a7c69b5
+# %% ../../nbs/runs/plan.ipynb #23fedfe1
 @dataclass(frozen=True)
 class Plan:
     config: Config
@@ -41,6 +41,13 @@ def make_plan(config: Config, ask_hub: bool = True) -> Plan:
         warnings.warn(notice, ClagentWarning, stacklevel=2)
     tasks = make_tasks(config)
     mode = reply_mode(config.agent_proxy, tasks.values())
+    sampling, bonus = config.actor_rollout_ref.rollout, config.actor_rollout_ref.actor.entropy_coeff
+    if mode == "free" and (sampling.temperature > 1.5 or bonus > 0.1):
+        notice = (
+            f"Free replies at temperature {sampling.temperature:g} with entropy_coeff {bonus:g} will be mostly noise. "
+            "Lower both, as the preset quickstart_free does."
+        )
+        warnings.warn(notice, ClagentWarning, stacklevel=2)
     if config.chat_template:
         read_template(config.chat_template)
     check_source("model_path", config.model_path, "config.json", ask_hub)
