@@ -24,6 +24,7 @@ def experiments() -> dict[str, list[list[str]]]:
         "tasks=[MiniFrozenLake]",
         "steps_per_task=25",
         "algorithm.adv_estimator=gae",
+        "agent_proxy.reward_normalization.method=identity",
         "es_manager.train.group_size=16",
         "actor_rollout_ref.actor.entropy_coeff=0.2",
         "actor_rollout_ref.rollout.state_filter_share=1",

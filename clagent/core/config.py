@@ -93,7 +93,7 @@ class EsManager(Settings):
     val: EvalBatch = EvalBatch()
     test: EvalBatch = EvalBatch()
 
-# %% ../../nbs/core/config.ipynb #ef341b5d
+# %% ../../nbs/core/config.ipynb #1b12ab90
 class ValKwargs(Settings):
     temperature: _Weight = 0.5
     "For validation and test episodes. 0 takes the likeliest token."
@@ -110,7 +110,7 @@ class Rollout(Settings):
     rollout_filter_ratio: Annotated[float, Field(gt=0, le=1, strict=True)] = 1.0
     "Train on this share of the groups: those whose rewards vary most."
     state_filter_share: Annotated[float, Field(gt=0, le=1, strict=True)] = 1.0
-    "Then train only on the prompts that hold this share of the absolute advantage."
+    "Then train only on the prompts that hold this share of the absolute advantage and entropy bonus."
     kv_cache_mb: _Count | None = None
     "Size of the sampler's cache. By default 512, or a fifth of a CUDA device."
 

@@ -42,12 +42,12 @@ def turn_rewards(episodes: Sequence[Episode], how: RewardNormalization) -> list[
             rewards[index][-1] += float(target) - sum(rewards[index])
     return rewards
 
-# %% ../../nbs/rl/rewards.ipynb #9d638cea
-def most_telling(episodes: list[list[Lesson]], share: float) -> list[list[Lesson]]:
-    "The lessons of the fewest prompts that hold `share` of the absolute advantage. All, if there is none."
+# %% ../../nbs/rl/rewards.ipynb #803dd84f
+def most_telling(episodes: list[list[Lesson]], share: float, bonus: float = 0.0) -> list[list[Lesson]]:
+    "The lessons of the fewest prompts that hold `share` of the absolute advantage and bonus. All, if there is none."
     weights: dict[Tokens, float] = defaultdict(float)
     for lesson in chain(*episodes):
-        weights[lesson.sample.prompt] += np.abs(lesson.advantages).sum()
+        weights[lesson.sample.prompt] += (np.abs(lesson.advantages) + bonus).sum()
     prompts = sorted(weights, key=lambda prompt: -weights[prompt])
     running = np.cumsum([weights[prompt] for prompt in prompts])
     if share == 1 or not prompts or not running[-1] > 0:

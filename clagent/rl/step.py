@@ -36,7 +36,7 @@ def _summary(episodes: Sequence[Episode]) -> dict[str, float]:
     }
     return {f"train/{name}": float(np.mean(np.array(column))) for name, column in columns.items()}
 
-# %% ../../nbs/rl/step.ipynb #fcd5a177
+# %% ../../nbs/rl/step.ipynb #1ded9910
 def train_step(
     player: Player, learner: LocalLearner, task: Task, config: Config, step: int
 ) -> tuple[list[Episode], dict[str, float]]:
@@ -50,7 +50,8 @@ def train_step(
     kept = most_varied([episode for episode in episodes if episode.turns], filters.rollout_filter_ratio)
     rewards = turn_rewards(kept, config.agent_proxy.reward_normalization)
     values = learner.values([sample for episode in kept for sample in samples_of(episode)])
-    metrics = learner.update(most_telling(lessons(kept, rewards, config.algorithm, values), filters.state_filter_share))
+    batch, bonus = lessons(kept, rewards, config.algorithm, values), config.actor_rollout_ref.actor.entropy_coeff
+    metrics = learner.update(most_telling(batch, filters.state_filter_share, bonus))
     end = time.perf_counter()
 
     tokens = sum(len(sample.prompt) + len(sample.tokens) for episode in episodes for sample in samples_of(episode))
