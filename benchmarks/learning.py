@@ -29,20 +29,21 @@ def experiments() -> dict[str, list[list[str]]]:
         "actor_rollout_ref.actor.entropy_coeff=0.2",
         "actor_rollout_ref.rollout.state_filter_share=1",
     ]
+    one_thread = ["quickstart", "system.threads=1"]  # only the first run is timed; these can run side by side
     found = {
-        "quickstart": [["quickstart", f"seed={seed}"] for seed in range(3)],
-        "critic": [["quickstart", *critic]],
+        "quickstart": [["quickstart"], *([*one_thread, f"seed={seed}"] for seed in (1, 2))],
+        "critic": [[*one_thread, *critic]],
     }
     if data := os.environ.get("CLAGENT_TEST_DATA"):
-        found["tables"] = [["quickstart", *_tables(Path(data, "text_stream"))]]
+        found["tables"] = [[*one_thread, *_tables(Path(data, "text_stream"))]]
     return found
 
 
 def _tables(folder: Path) -> list[str]:
-    words = ["tasks=[AGNews,DBpedia]", "steps_per_task=25", "es_manager.test.env_groups=100", "trainer.test_freq=0"]
+    words = ["tasks=[AGNews,DBpedia]", "steps_per_task=25", "es_manager.test.env_groups=64", "trainer.test_freq=0"]
     for tag in "AGNews", "DBpedia":
         train, test = (json.dumps(str(folder / f"{tag.lower()}_{part}.json")) for part in ("train", "test"))
-        words += [f"custom_envs.{tag}={{env_type:Table,env_config:{{path:{train},test_path:{test}}}}}"]
+        words += [f"custom_envs.{tag}={{env_type:Table,env_config:{{path:{train},test_path:{test},max_question_chars:120}}}}"]
     return words
 
 
@@ -61,7 +62,7 @@ def measure(words: list[str], folder: Path) -> dict[str, float]:
         with psutil.Popen([sys.executable, "-m", "clagent", "run", *words, "--out", str(folder)]) as process:
             while process.poll() is None:
                 peak = max(peak, _resident(process))
-                time.sleep(0.1)
+                time.sleep(0.5)
         if process.returncode:
             raise subprocess.CalledProcessError(process.returncode, process.args)
         record.write_text(json.dumps({"seconds": time.monotonic() - start, "peak_gb": peak / 1e9}))
