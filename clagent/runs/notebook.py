@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['execute']
 
-# %% ../../nbs/runs/notebook.ipynb #765ebf36
+# %% ../../nbs/runs/notebook.ipynb #77463ecb
 import logging
 import shlex
 import signal
@@ -18,7 +18,6 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import nbformat
 import papermill
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
@@ -27,7 +26,7 @@ from ..core.errors import InputError, RunError, printable
 from .folder import RunFolder
 from .progress import Progress
 
-# %% ../../nbs/runs/notebook.ipynb #b12f3d96
+# %% ../../nbs/runs/notebook.ipynb #847e72d8
 def _template() -> Path:
     "The notebook: inside an installed package, or beside the package in a checkout."
     package, name = Path(str(files("clagent"))), "experiments/continual_learning.ipynb"
@@ -49,9 +48,10 @@ def _papermill(run: RunFolder, plugins: Sequence[str], kernels: list[AsyncKernel
     logging.getLogger("papermill").setLevel(logging.ERROR)
     folder = run.folder.relative_to(Path.cwd()) if run.folder.is_relative_to(Path.cwd()) else run.folder
     parameters = {"folder": str(folder), "plugins": list(plugins)}
-    output = str(folder / "notebook.ipynb").replace("{", "{{").replace("}", "}}")  # papermill formats its paths
+    paths = _template(), folder / "notebook.ipynb"
+    source, output = (str(path).replace("{", "{{").replace("}", "}}") for path in paths)  # papermill formats them
     options = {"kernel_name": "python3", "kernel_manager_class": OwnKernel, "progress_bar": False}
-    papermill.execute_notebook(nbformat.read(_template(), as_version=4), output, parameters, **options)
+    papermill.execute_notebook(source, output, parameters, **options)
 
 # %% ../../nbs/runs/notebook.ipynb #2979ecf9
 @contextmanager
