@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 CLAGENT = [sys.executable, "-P", "-c", "import sys; from clagent.runs.cli import main; sys.exit(main())"]
 VARIABLES = "TASK_ORDER", "LAMBDA_ORTHO", "LAMBDA_L2", "LORA_RANK", "TEST_FREQ", "SAVE_FREQ", "TOTAL_STEPS"
 VARIABLES += "ENV_TAG", "RESUME_CHECKPOINT", "BUFFER_SIZE", "WANDB_MODE", "WANDB_PROJECT"
+VARIABLES += "VAL_FREQ", "MAX_EXAMPLES", "EXAMPLE_SELECTION"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,7 +3,7 @@
 import pytest
 
 import clagent
-from clagent.runs import experiment
+from clagent.runs import agent
 
 SCHEDULE = "steps_per_task=3", "save_freq=2", "test_freq=2"  # checkpoints at 2, 3 (a boundary), 4 and 6
 STOPS = [2, 3, 4, 6]  # before any checkpoint, inside the first task, at the boundary, a step past a checkpoint
@@ -12,18 +12,19 @@ KL = "actor_rollout_ref.actor={kl_loss_coef:0.1,kl_reference:task_start}"
 
 def stop_at(patch, stops):
     """Interrupt once at each of the steps `stops`. Returns a list that gathers the steps taken."""
-    step, waiting, taken = experiment.train_step, list(stops), []
+    step, waiting, taken = agent.train_step, list(stops), []
 
-    def interrupted(player, learner, task, config, number):
+    def interrupted(player, learner, task, config, number, observe):
         if number in waiting:
             waiting.remove(number)
             raise KeyboardInterrupt
-        weights = {name for name, weight in learner.policy.model.named_parameters() if weight.requires_grad}
-        assert weights == {f"{name}.weight" for name in learner.optimiser.weights}
-        taken.append((number, {name.rpartition(".")[2] for name in learner.optimiser.weights}))
-        return step(player, learner, task, config, number)
+        if learner:
+            weights = {name for name, weight in learner.policy.model.named_parameters() if weight.requires_grad}
+            assert weights == {f"{name}.weight" for name in learner.optimiser.weights}
+            taken.append((number, {name.rpartition(".")[2] for name in learner.optimiser.weights}))
+        return step(player, learner, task, config, number, observe)
 
-    patch.setattr(experiment, "train_step", interrupted)
+    patch.setattr(agent, "train_step", interrupted)
     return taken
 
 
@@ -32,7 +33,11 @@ def runs(request, train, tmp_path_factory):
     """An unbroken run, one that was resumed after each of `STOPS`, and the latter's steps with their adapters."""
     method, estimator = request.param
     words = *SCHEDULE, KL, f"method={method}", f"algorithm.adv_estimator={estimator}"
-    whole, folder = train(*words), tmp_path_factory.mktemp("broken")
+    return whole_and_broken(train, words, tmp_path_factory.mktemp("broken"))
+
+
+def whole_and_broken(train, words, folder):
+    whole = train(*words)
     with pytest.MonkeyPatch.context() as patch:
         taken = stop_at(patch, STOPS)
         for attempt in range(len(STOPS)):
@@ -50,13 +55,30 @@ def untimed(run):
     return [{key: row[key] for key in row if "timing" not in key and "per_second" not in key} for row in run.rows()]
 
 
+def assert_same(whole, broken):
+    assert broken.results == whole.results and whole.results["steps"] == [0, 3, 6]
+    assert untimed(broken) == untimed(whole)
+    for pattern in "*.safetensors", "state.json", "test_*.jsonl":
+        assert files(whole, pattern) and files(broken, pattern) == files(whole, pattern)
+
+
 def test_a_resumed_run_does_not_exit_having_trained_nothing(runs):
     whole, broken, taken = runs
     assert [step for step, _ in taken] == [1, 1, 2, 3, 4, 5, 5, 6]
-    assert broken.results == whole.results and whole.results["steps"] == [0, 3, 6]
-    assert untimed(broken) == untimed(whole)
-    for pattern in "*.safetensors", "test_*.jsonl":
-        assert files(whole, pattern) and files(broken, pattern) == files(whole, pattern)
+    assert_same(whole, broken)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        *(f"method={method}" for method in ("mix", "inclora", "isolated", "ewc", "rehearsal", "inflora")),
+        "method=replay val_frequency=1",
+        "method=olora memory=replay example_selection=similar",
+        "tasks=[MiniBandit,MiniFrozenLake] warm_start.steps=2",
+    ],
+)
+def test_every_method_resumes_exactly(words, train, tmp_path):
+    assert_same(*whole_and_broken(train, [*SCHEDULE, *words.split()], tmp_path)[:2])
 
 
 def test_the_first_rollout_does_not_run_on_the_base_model(runs):

@@ -31,6 +31,11 @@ class Animals(Colours):
     cues = {"cat": "Left", "dog": "Right"}
 
 
+@register_env("Opposite")
+class Opposite(Colours):
+    cues = {"red": "Down", "blue": "Up"}
+
+
 @register_env("Hopeless")
 class Hopeless(Colours):
     def step(self, action):

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['METHODS', 'BaseCLMethod', 'register_cl_method', 'make_method']
 
-# %% ../../nbs/continual/base.ipynb #3db1c2ad
-from collections.abc import Callable, Mapping
+# %% ../../nbs/continual/base.ipynb #af330c6a
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from ..core.config import Method
 from ..core.errors import InputError, unknown
+from ..core.records import Episode
 from ..core.registry import Registry
 from ..core.schema import Settings, checked
 
@@ -18,13 +19,21 @@ if TYPE_CHECKING:  # checking a configuration should not wait for PyTorch
     from torch import Tensor
 
     from clagent.policy.adapters import Adapters
+    from clagent.policy.model import Policy
 
-# %% ../../nbs/continual/base.ipynb #f83f230e
+# %% ../../nbs/continual/base.ipynb #12c8017a
 class BaseCLMethod:
     "Subclass this, and override what your method needs."
 
     schema: ClassVar[type[Settings] | None] = None  # if set, `config` is checked against it and has its defaults
-    adapters: "Adapters"  # set before the first task starts, with one trainable adapter in it
+    interleaved: ClassVar[bool] = False  # the steps go round the tasks, and the whole run is one task to the hooks
+    trains: ClassVar[bool] = True  # whether there are updates at all
+    memory: ClassVar[str | None] = None  # replaces the configuration's
+
+    # These are set before the first task starts. There is then one trainable adapter.
+    policy: "Policy"
+    adapters: "Adapters"
+    seed: int
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = config
@@ -39,6 +48,13 @@ class BaseCLMethod:
     def on_task_end(self, task_idx: int, task_name: str, checkpoint_path: str) -> None:
         "Called when a task has been trained, evaluated and saved."
 
+    def on_rollout(self, task_name: str, episodes: Sequence[Episode]) -> None:
+        "Called with each training rollout, before the update that it gives."
+
+    def adapters_for(self, task_name: str) -> list[str]:
+        "The adapters that a task is evaluated with."
+        return self.adapters.active
+
     def penalty(self) -> Mapping[str, "Tensor"]:
         "Weighted terms to add to the loss at each optimiser step. Each is logged as `cl/<name>_loss`."
         return {}
@@ -47,11 +63,11 @@ class BaseCLMethod:
         "A description of the loss, in JSON values. It is stored with each checkpoint, and does not change the loss."
         return dict(self.config)
 
-    def state_dict(self) -> dict[str, "Tensor"]:
-        "What a checkpoint has to keep besides the adapters."
+    def state_dict(self) -> dict[str, Any]:
+        "What a checkpoint has to keep besides the adapters. Each value is a tensor, or something that JSON can hold."
         return {}
 
-    def load_state_dict(self, state: dict[str, "Tensor"]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         "Take back what `state_dict` gave."
 
 # %% ../../nbs/continual/base.ipynb #f3a7f2a5

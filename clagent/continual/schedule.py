@@ -41,14 +41,19 @@ def _lengths(tags: list[str], config: Config) -> list[int]:
         )
     return [total // len(tags) + (place < total % len(tags)) for place in range(len(tags))]
 
-# %% ../../nbs/continual/schedule.ipynb #ea790d23
+# %% ../../nbs/continual/schedule.ipynb #6f661649
 @dataclass(frozen=True)
 class Stage:
     task: str
     steps: range
+    rotation: tuple[str, ...] = ()  # if set, the steps go round these tasks instead
+
+    def task_at(self, step: int) -> str:
+        return self.rotation[(step - 1) % len(self.rotation)] if self.rotation else self.task
 
 
-def stages(config: Config) -> list[Stage]:
+def stages(config: Config, interleaved: bool = False) -> list[Stage]:
     tags = _ordered(config.tasks, config.continual_learning.task_order)
     ends = list(accumulate(_lengths(tags, config), initial=1))
-    return [Stage(tag, range(*pair)) for tag, pair in zip(tags, pairwise(ends), strict=True)]
+    rotation = tuple(tags) if interleaved else ()
+    return [Stage(tag, range(*pair), rotation) for tag, pair in zip(tags, pairwise(ends), strict=True)]

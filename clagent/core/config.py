@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Lora', 'RewardNormalization', 'AgentProxy', 'CustomEnv', 'Batch', 'EvalBatch', 'EsManager', 'ValKwargs', 'Rollout',
            'Optim', 'Actor', 'ActorRolloutRef', 'CriticOptim', 'Critic', 'Algorithm', 'Method', 'ContinualLearning',
-           'Trainer', 'System', 'Config']
+           'Trainer', 'ExperienceReplay', 'WarmStart', 'GeneratedStream', 'System', 'Config']
 
 # %% ../../nbs/core/config.ipynb #2f008c30
 from typing import Annotated, Any, Literal, Self
@@ -186,7 +186,7 @@ class Algorithm(Settings):
     def has_critic(self) -> bool:
         return self.adv_estimator in ("gae", "bi_level_gae")
 
-# %% ../../nbs/core/config.ipynb #e0633b8d
+# %% ../../nbs/core/config.ipynb #d9d7b039
 class Method(Settings):
     model_config = ConfigDict(extra="allow")
     name: str = "baseline"
@@ -199,6 +199,8 @@ class ContinualLearning(Settings):
     "Steps in each stage: a number, or a number by tag with a `default` for the rest."
     task_order: Annotated[str, Field(pattern=r"^\d+(,\d+)*$")] | None = None
     "Positions in `tasks`, in the order to train them: `210`, or `2,1,0`."
+    resume_checkpoint: str | None = None
+    "A checkpoint or run folder to continue, in place of a new run."
     reset_optimizer: bool = False
     "Whether the optimiser forgets its moments at each new task."
     reset_critic: bool = False
@@ -218,8 +220,47 @@ class Trainer(Settings):
     "Save a checkpoint every so many steps. The end of a stage always has one."
     save_seconds: _Positive = 600
     "Also save one whenever this long has passed without."
-    logger: list[Literal["console"]] = ["console"]
+    logger: list[Literal["console", "wandb", "tensorboard"]] = ["console"]
     "`console` shows progress. `metrics.jsonl` is always written."
+    project_name: str = "clagent"
+    "The project in W&B."
+
+# %% ../../nbs/core/config.ipynb #53870854
+class ExperienceReplay(Settings):
+    buffer_size: _Count = 20
+    "Won episodes that each task may add to the buffer."
+    val_frequency: Annotated[int, Field(ge=0, strict=True)] = 5
+    "Add at most this many in a step, and validate at each multiple. 0 does neither."
+    max_examples_in_prompt: _Count = 3
+    "Episodes shown in a prompt."
+    example_selection: Literal["random", "recent", "best", "similar"] = "random"
+    "Which are shown: `best` by reward, `similar` by the words of the observation."
+    context: Literal["full", "window", "current"] = "full"
+    "How much of the agent's own episode follows the examples."
+
+
+class WarmStart(Settings):
+    steps: Annotated[int, Field(ge=0, le=1_000_000, strict=True)] = 0
+    "Steps of supervised learning before the first test."
+    source: str = "solver"
+    "`solver`, or a file of episodes from a run folder."
+    tasks: list[str] = Field(default_factory=list)
+    "The tasks to imitate, in rotation. By default, the first of the stream."
+    env_groups: _Count = 16
+    "Demonstrations in a step."
+    lr: _Positive = 1e-4
+    "Learning rate."
+
+
+class GeneratedStream(Settings):
+    length: Annotated[int, Field(ge=0, le=1000, strict=True)] = 0
+    "If not 0, `tasks` is a stream of this many conflicting tasks."
+    conflict: _Share = 1.0
+    "The share of answers that every other task reverses."
+    recurrence: _Share = 0.0
+    "The chance that a stage returns to an earlier task."
+    seed: Annotated[int, Field(ge=0, strict=True)] = 0
+    "Decides where it returns."
 
 # %% ../../nbs/core/config.ipynb #62a070b8
 class System(Settings):
@@ -236,7 +277,7 @@ class System(Settings):
     figures_dir: str = "figures"
     "Where figures that compare runs go."
 
-# %% ../../nbs/core/config.ipynb #c83db869
+# %% ../../nbs/core/config.ipynb #7418988c
 class Config(Settings):
     "A whole run."
 
@@ -253,7 +294,7 @@ class Config(Settings):
     eval_tasks: list[str] = Field(default_factory=list)
     "Tasks that are evaluated and never trained."
     memory: str = "full"
-    "What a prompt holds: `full` history, a `window` of it, or the `current` state."
+    "What a prompt holds: `full` history, a `window` of it, the `current` state, or `replay` examples too."
     plugins: list[str] = Field(default_factory=list)
     "Python files that register environments and methods."
     sampler: Literal["local"] = "local"
@@ -272,6 +313,9 @@ class Config(Settings):
     critic: Critic = Critic()
     algorithm: Algorithm = Algorithm()
     continual_learning: ContinualLearning = ContinualLearning()
+    experience_replay: ExperienceReplay = ExperienceReplay()
+    warm_start: WarmStart = WarmStart()
+    generated_stream: GeneratedStream = GeneratedStream()
     trainer: Trainer = Trainer()
     system: System = System()
 

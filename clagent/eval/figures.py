@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run_figure']
 
-# %% ../../nbs/eval/figures.ipynb #585b1cd3
+# %% ../../nbs/eval/figures.ipynb #98b1166e
 import io
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +13,8 @@ from typing import Any
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from .transfer import row_names
 
 # %% ../../nbs/eval/figures.ipynb #c4e28d18
 class _Figure(Figure):
@@ -29,12 +31,13 @@ def _label(tag: str) -> str:
 def _colour(results: Mapping[str, Any], tag: str) -> Any:
     return matplotlib.colormaps["tab10"](results["tasks"].index(tag) % 10)
 
-# %% ../../nbs/eval/figures.ipynb #d26bf207
+# %% ../../nbs/eval/figures.ipynb #16e6ca17
 def _curves(axes: Axes, results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> None:
     for tag, chance in dict(zip(results["tasks"], results["random"], strict=True)).items():
         colour, key = _colour(results, tag), f"val-env/{tag}/success"
-        trained = [row["train/success"] if row.get("task") == tag else float("nan") for row in rows]
-        axes.plot([row["step"] for row in rows], trained, color=colour, linewidth=1.2, label=_label(tag))
+        own = [row for row in rows if results.get("sequential", True) or row.get("task") == tag]
+        trained = [row["train/success"] if row.get("task") == tag else float("nan") for row in own]
+        axes.plot([row["step"] for row in own], trained, color=colour, linewidth=1.2, label=_label(tag))
         validated = [row for row in rows if key in row]
         axes.plot([row["step"] for row in validated], [row[key] for row in validated], "o", color=colour, markersize=5)
         if chance is not None:
@@ -46,7 +49,7 @@ def _curves(axes: Axes, results: Mapping[str, Any], rows: Sequence[Mapping[str, 
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=4, frameon=False, fontsize=9)
     axes.spines[["top", "right"]].set_visible(False)
 
-# %% ../../nbs/eval/figures.ipynb #602a2c75
+# %% ../../nbs/eval/figures.ipynb #a1fc2a00
 def _table(axes: Axes, results: Mapping[str, Any]) -> None:
     tags = [_label(tag) for tag in results["tasks"]]
     rows = [[float("nan") if chance is None else chance for chance in results["random"]], *results["success"]]
@@ -54,10 +57,10 @@ def _table(axes: Axes, results: Mapping[str, Any]) -> None:
     for i, row in enumerate(rows):
         for j, value in enumerate(row):
             text = "–" if value != value else f"{value:.2f}"
-            weight = "bold" if i == j + 2 else "normal"  # right after the task's own stage
+            weight = "bold" if i == j + 2 and results.get("sequential", True) else "normal"  # after its own stage
             axes.text(j, i, text, ha="center", va="center", color="white" if value > 0.6 else "black", weight=weight)
     axes.set_xticks(range(len(tags)), tags, rotation=20, ha="right", rotation_mode="anchor")
-    axes.set_yticks(range(len(rows)), ["random policy", "untrained", *(f"after {tag}" for tag in tags)][: len(rows)])
+    axes.set_yticks(range(len(rows)), ["random policy", *map(_label, row_names(results))][: len(rows)])
     axes.set_title(f"Test success, {results['reply_mode']} replies", fontsize=10)
 
 

@@ -5,39 +5,53 @@
 # %% auto #0
 __all__ = ['MEMORIES', 'Memory']
 
-# %% ../../nbs/memory/context.ipynb #370065b2
+# %% ../../nbs/memory/context.ipynb #3dc8be72
 from collections.abc import Sequence
+from typing import Any
 
-from ..core.config import AgentProxy
-from ..core.records import Message, Turn
+from ..core.config import Config
+from ..core.records import Episode, Message, Turn
 from ..core.registry import Registry
 
-# %% ../../nbs/memory/context.ipynb #29a0561f
+# %% ../../nbs/memory/context.ipynb #a8872cb1
 class Memory:
-    "Shows the whole episode so far."
+    "Shows the whole episode so far, and remembers nothing beyond it."
 
-    def __init__(self, agent: AgentProxy) -> None:
-        self.agent = agent
+    def __init__(self, config: Config) -> None:
+        self.config = config
 
-    def messages(self, instruction: str, past: Sequence[Turn], current: str) -> tuple[Message, ...]:
-        "The conversation that ends with the `current` message."
-        opening = [("system", instruction)] if instruction else []
-        history = [
-            message for turn in self._shown(past) for message in (("user", turn.message), ("assistant", turn.reply))
-        ]
-        return (*opening, *history, ("user", current))
-
-    def _shown(self, past: Sequence[Turn]) -> Sequence[Turn]:
+    def recall(self, past: Sequence[Turn], observation: str) -> Sequence[Turn]:
+        "The turns to show before `observation`. If they are too long, the first are dropped."
         return past
 
-# %% ../../nbs/memory/context.ipynb #0eb43bd3
+    def messages(self, instruction: str, shown: Sequence[Turn], current: str) -> tuple[Message, ...]:
+        "The conversation that ends with the `current` message."
+        opening = [("system", instruction)] if instruction else []
+        history = [message for turn in shown for message in (("user", turn.message), ("assistant", turn.reply))]
+        return (*opening, *history, ("user", current))
+
+    def update(self, episodes: Sequence[Episode]) -> bool:
+        "Take in a training rollout, and say whether that calls for a validation."
+        return False
+
+    def metrics(self) -> dict[str, float]:
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        "What a checkpoint has to keep, in JSON values."
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        "Take back what `state_dict` gave."
+
+# %% ../../nbs/memory/context.ipynb #439bd083
 class _Window(Memory):
-    def _shown(self, past: Sequence[Turn]) -> Sequence[Turn]:
-        return past[max(0, len(past) + 1 - self.agent.max_context_window) :]
+    def recall(self, past: Sequence[Turn], observation: str) -> Sequence[Turn]:
+        return past[max(0, len(past) + 1 - self.config.agent_proxy.max_context_window) :]
 
 
 class _Current(Memory):
-    def _shown(self, past: Sequence[Turn]) -> Sequence[Turn]:
+    def recall(self, past: Sequence[Turn], observation: str) -> Sequence[Turn]:
         return []
 
 

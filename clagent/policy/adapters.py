@@ -65,7 +65,10 @@ def _targets(model: Any, config: Lora) -> list[str]:
 def _block(name: str) -> int | None:
     return next((int(part) for part in name.split(".") if part.isdigit()), None)
 
-# %% ../../nbs/policy/adapters.ipynb #f96963b7
+# %% ../../nbs/policy/adapters.ipynb #1eb624b4
+_SIDES = "lora_A", "lora_B"
+
+
 class Adapters:
     "The PEFT adapters of `model`, oldest first."
 
@@ -74,6 +77,8 @@ class Adapters:
         self._targets = _targets(model, config)
         self.ranks: dict[str, int] = {}
         self.layers: dict[str, Any] = {}
+        self.active: list[str] = []  # the last of them trains
+        self.sides = list(_SIDES)
         self.version = 0
 
     @property
@@ -93,13 +98,18 @@ class Adapters:
         for layer in self.layers.values():
             layer.lora_A[name].float(), layer.lora_B[name].float()
         self.ranks[name] = rank
-        self._activate(self.names)
+        self.use(self.names)
+
+    def use(self, names: Sequence[str], sides: Sequence[str] = _SIDES) -> None:
+        "Make `names` the active adapters, and train these `sides` of the last."
+        self.active, self.sides = list(names), list(sides)
+        self._activate(self.active)
 
     def _activate(self, names: list[str]) -> None:
         for layer in self.layers.values():
             layer.set_adapter(names, inference_mode=True)
-        for parameter in self.weights(self.names[-1:]).values():
-            parameter.requires_grad_(True)
+            for side in self.sides:
+                getattr(layer, side)[self.active[-1]].requires_grad_(True)
         self.version += 1
 
     def weights(self, names: Sequence[str] | None = None) -> dict[str, Tensor]:
@@ -108,7 +118,7 @@ class Adapters:
             f"{target}.{side}.{name}": getattr(layer, side)[name].weight
             for name in (self.names if names is None else names)
             for target, layer in self.layers.items()
-            for side in ("lora_A", "lora_B")
+            for side in _SIDES
         }
 
     def trainable(self) -> dict[str, Tensor]:
@@ -129,14 +139,15 @@ class Adapters:
         try:
             yield
         finally:
-            self._activate(self.names)
+            self._activate(self.active)
 
-# %% ../../nbs/policy/adapters.ipynb #74ccf0a3
+# %% ../../nbs/policy/adapters.ipynb #7328db42
 def save_joined(adapters: Adapters, folder: Path, base_model: str) -> None:
-    "Write the whole stack as one standard PEFT adapter."
-    rank, tensors = sum(adapters.ranks.values()), {}
+    "Write the adapters that are running as one standard PEFT adapter."
+    names = next(iter(adapters.layers.values())).active_adapters
+    rank, tensors = sum(adapters.ranks[name] for name in names), {}
     for target, layer in adapters.layers.items():
-        for side, matrix in zip("AB", _joined(layer, adapters.names), strict=True):
+        for side, matrix in zip("AB", _joined(layer, names), strict=True):
             tensors[f"base_model.model.{target}.lora_{side}.weight"] = matrix.detach().cpu()
     config = LoraConfig(r=rank, lora_alpha=rank, target_modules=list(adapters.layers), task_type="CAUSAL_LM")
     config.base_model_name_or_path = base_model

@@ -32,4 +32,5 @@ continual_learning:
   method: {name: olora}
   steps_per_task: {MiniBandit: 70, MiniSokoban: 80, MiniFrozenLake: 15, default: 30}
   reset_optimizer: true
+experience_replay: {context: current}
 trainer: {test_freq: 30, val_tasks: current, val_before_train: false}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Player', 'Move', 'rollout', 'ModelPlayer']
 
-# %% ../../nbs/rl/rollout.ipynb #c917cb12
+# %% ../../nbs/rl/rollout.ipynb #28bfee24
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -17,7 +17,7 @@ from ..core.errors import InputError, RunError
 from ..core.records import Choices, Episode, Request, Sample, Sampler, Tokens
 from ..core.seeds import derive_seed
 from ..envs.task import Task
-from ..memory.context import MEMORIES
+from ..memory.context import MEMORIES, Memory
 from ..policy.chat import Chat
 from ..policy.replies import ANSWER_END, choice_tree, chosen_actions, format_note, opening_tag, parse_reply
 from .game import Game
@@ -68,7 +68,7 @@ def _message(game: Game, notes: bool) -> str:
         lines.append(f"Actions left: {game.actions_left}")
     return "\n".join(lines)
 
-# %% ../../nbs/rl/rollout.ipynb #a54a992c
+# %% ../../nbs/rl/rollout.ipynb #1074f941
 @dataclass
 class ModelPlayer:
     "Plays by sampling replies."
@@ -78,10 +78,11 @@ class ModelPlayer:
     config: Config
     free: bool
     temperature: float
+    memory: Memory | None = None  # by default, a new one of the kind that `config` names
 
     def __post_init__(self) -> None:
         self._agent, self._limits = self.config.agent_proxy, self.config.actor_rollout_ref.rollout
-        self._memory = MEMORIES[self.config.memory](self._agent)
+        self._memory = self.memory or MEMORIES[self.config.memory](self.config)
         self._prefill = opening_tag(self._agent.enable_think) if self.free else ""
 
     def __call__(self, games: list[Game]) -> list[Move | None]:
@@ -92,11 +93,16 @@ class ModelPlayer:
                 f"The first prompts of {games[0].task.tag} leave no room for a reply in {self._limits.max_model_len} "
                 "tokens. Raise actor_rollout_ref.rollout.max_model_len, or lower response_length."
             )
-        samples = iter(self.sampler.sample([request for request in requests if request]))
+        samples = iter(
+            self._sample([(game, request) for game, request in zip(games, requests, strict=True) if request])
+        )
         return [
             self._move(game, message, request, next(samples)) if request else None
             for game, message, request in zip(games, messages, requests, strict=True)
         ]
+
+    def _sample(self, asked: Sequence[tuple[Game, Request]]) -> list[Sample]:
+        return self.sampler.sample([request for _, request in asked])
 
     def _choices(self, game: Game) -> Choices:
         if not (actions := game.env.actions()):
@@ -108,7 +114,7 @@ class ModelPlayer:
     def _prompt(self, game: Game, message: str, room: int) -> Tokens | None:
         rules = game.env.instruction if game.task.instruction is None else game.task.instruction
         note = format_note(self.free, self._agent.enable_think, game.task.per_turn, self._agent.action_sep)
-        instruction, turns = f"{rules}\n{note}".strip(), game.episode.turns
+        instruction, turns = f"{rules}\n{note}".strip(), self._memory.recall(game.episode.turns, game.observation)
         for dropped in range(len(turns) + 1):
             prompt = self.chat.prompt(self._memory.messages(instruction, turns[dropped:], message), self._prefill)
             if len(prompt) <= room:

@@ -60,7 +60,7 @@ def _head(
         )
     return [decision for _, taken in items for decision, _ in taken], torch.cat(parts)
 
-# %% ../../nbs/rl/scoring.ipynb #59059c90
+# %% ../../nbs/rl/scoring.ipynb #826351d5
 @dataclass(frozen=True)
 class Forward:
     "One pass over some samples. Their decisions are numbered in order."
@@ -76,6 +76,16 @@ class Forward:
         order = torch.tensor([decision for decisions, _ in parts for decision in decisions]).argsort()
         table = torch.cat([part for _, part in parts])[order]
         return table[:, 0], table[:, 1]
+
+    def distributions(self) -> list[Tensor]:
+        "For each decision, the log-probabilities of all the tokens that were allowed."
+        found = {}
+        for (free, temperature), points in self.points.items():
+            allowed = None if free else [tokens or () for _, tokens in points]
+            logp = log_distribution(self.policy.model, self.states[[node for node, _ in points]], allowed, temperature)
+            for row, ((_, tokens), taken) in zip(logp, points.items(), strict=True):
+                found |= {decision: row[: len(tokens or row)] for decision, _ in taken}
+        return [found[decision] for decision in range(len(self.nodes))]
 
     def features(self) -> Tensor:
         "The hidden state at each decision, cut off from the model's gradient."

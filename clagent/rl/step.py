@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['train_step']
 
-# %% ../../nbs/rl/step.ipynb #0650c15e
+# %% ../../nbs/rl/step.ipynb #e6d7162c
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -36,28 +36,36 @@ def _summary(episodes: Sequence[Episode]) -> dict[str, float]:
     }
     return {f"train/{name}": float(np.mean(np.array(column))) for name, column in columns.items()}
 
-# %% ../../nbs/rl/step.ipynb #1ded9910
-def train_step(
-    player: Player, learner: LocalLearner, task: Task, config: Config, step: int
-) -> tuple[list[Episode], dict[str, float]]:
-    "Train on one rollout of `task`. Returns its episodes and the step's metrics."
-    start, size, seed = time.perf_counter(), config.es_manager.train, derive_seed(config.seed, "train", step)
-    problems = task.draw(derive_seed(seed, "problems"), size.env_groups)
-    episodes = rollout(player, task, problems, size.group_size, seed, config.es_manager.format_penalty)
-    played = time.perf_counter()
-
+# %% ../../nbs/rl/step.ipynb #1c6e9e35
+def _learn(learner: LocalLearner, episodes: Sequence[Episode], config: Config) -> dict[str, float]:
     filters = config.actor_rollout_ref.rollout
     kept = most_varied([episode for episode in episodes if episode.turns], filters.rollout_filter_ratio)
     rewards = turn_rewards(kept, config.agent_proxy.reward_normalization)
     values = learner.values([sample for episode in kept for sample in samples_of(episode)])
     batch, bonus = lessons(kept, rewards, config.algorithm, values), config.actor_rollout_ref.actor.entropy_coeff
-    metrics = learner.update(most_telling(batch, filters.state_filter_share, bonus))
+    return learner.update(most_telling(batch, filters.state_filter_share, bonus)) | {"train/batch_size": len(kept)}
+
+
+def train_step(
+    player: Player,
+    learner: LocalLearner | None,
+    task: Task,
+    config: Config,
+    step: int,
+    observe: Callable[[str, Sequence[Episode]], None] = lambda tag, episodes: None,
+) -> tuple[list[Episode], dict[str, float]]:
+    "Play `task`, show the episodes to `observe`, and let any `learner` train on them. Returns them with the metrics."
+    start, size, seed = time.perf_counter(), config.es_manager.train, derive_seed(config.seed, "train", step)
+    problems = task.draw(derive_seed(seed, "problems"), size.env_groups)
+    episodes = rollout(player, task, problems, size.group_size, seed, config.es_manager.format_penalty)
+    played = time.perf_counter()
+    observe(task.tag, episodes)
+    metrics = _learn(learner, episodes, config) if learner else {}
     end = time.perf_counter()
 
     tokens = sum(len(sample.prompt) + len(sample.tokens) for episode in episodes for sample in samples_of(episode))
     return episodes, _summary(episodes) | metrics | {
         "train/episodes": len(episodes),
-        "train/batch_size": len(kept),
         "perf/total_num_tokens": tokens,
         "perf/tokens_per_second": tokens / (end - start),
         "perf/samples_per_second": len(episodes) / (end - start),

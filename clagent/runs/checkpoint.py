@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['save_checkpoint', 'load_checkpoint']
 
-# %% ../../nbs/runs/checkpoint.ipynb #2664f913
+# %% ../../nbs/runs/checkpoint.ipynb #ab2f0f5b
 import hashlib
 import json
 import os
@@ -20,17 +20,18 @@ from torch import Tensor
 
 from ..continual.base import BaseCLMethod
 from ..core.errors import InputError, RunError
+from ..memory.context import Memory
 from ..policy.adapters import save_joined
 from ..rl.learner import LocalLearner
 from .run import FORMAT, read_record
 
-# %% ../../nbs/runs/checkpoint.ipynb #3d3e07b4
+# %% ../../nbs/runs/checkpoint.ipynb #b9e1fd6f
 def _parts(learner: LocalLearner, method: BaseCLMethod) -> dict[str, Mapping[str, Tensor]]:
     parts: dict[str, Mapping[str, Tensor]] = {
         "actor/stack": learner.policy.adapters.weights(),
         "actor/optimizer": learner.optimiser.state(),
         "actor/reference": learner.reference.weights,
-        "actor/method": method.state_dict(),
+        "actor/method": {key: value for key, value in method.state_dict().items() if isinstance(value, Tensor)},
     }
     if learner.critic:
         parts |= {
@@ -40,23 +41,38 @@ def _parts(learner: LocalLearner, method: BaseCLMethod) -> dict[str, Mapping[str
     return parts
 
 
+def _state(method: BaseCLMethod, memory: Memory) -> str:
+    plain = {key: value for key, value in method.state_dict().items() if not isinstance(value, Tensor)}
+    try:
+        return json.dumps({"method": plain, "memory": memory.state_dict()})
+    except TypeError as error:
+        raise RunError(f"A state_dict may hold only tensors and JSON values: {error}") from None
+
+
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
-
-def save_checkpoint(folder: Path, learner: LocalLearner, method: BaseCLMethod, notes: Mapping[str, Any]) -> None:
+# %% ../../nbs/runs/checkpoint.ipynb #3927fdbb
+def save_checkpoint(
+    folder: Path, learner: LocalLearner, method: BaseCLMethod, memory: Memory, notes: Mapping[str, Any]
+) -> None:
     "Write the checkpoint `folder`, with `notes` in its metadata."
-    partial, adapters, digests = folder.with_name(".partial"), learner.policy.adapters, {}
+    partial, adapters = folder.with_name(".partial"), learner.policy.adapters
     try:
+        if partial.exists():  # left by a process that was killed while saving
+            shutil.rmtree(partial)
         for role in "actor", "critic":
             (partial / role).mkdir(parents=True, exist_ok=True)
         save_joined(adapters, partial / "actor", learner.config.model_path)
         for name, tensors in _parts(learner, method).items():
             path = partial / f"{name}.safetensors"
             save_file({key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}, path)
-            digests[name] = _digest(path)
-        metadata = {"format": FORMAT, "ranks": list(adapters.ranks.values()), "loss": method.get_cl_loss_config()}
+        (partial / "state.json").write_text(_state(method, memory))
+        files = sorted(filter(Path.is_file, partial.rglob("*")))
+        digests = {path.relative_to(partial).as_posix(): _digest(path) for path in files}
+        layout = {"ranks": list(adapters.ranks.values()), "active": adapters.active, "sides": adapters.sides}
+        metadata = {"format": FORMAT, **layout, "loss": method.get_cl_loss_config()}
         (partial / "metadata.json").write_text(
             json.dumps({**metadata, **notes, "sha256": digests}, indent=1, default=repr)
         )
@@ -72,19 +88,21 @@ def save_checkpoint(folder: Path, learner: LocalLearner, method: BaseCLMethod, n
         if partial.exists():
             shutil.rmtree(partial)
 
-# %% ../../nbs/runs/checkpoint.ipynb #a5167408
-def load_checkpoint(folder: Path, learner: LocalLearner, method: BaseCLMethod) -> dict[str, Any]:
-    "Bring a new `learner` and `method` to the state in `folder`, and return its metadata."
+# %% ../../nbs/runs/checkpoint.ipynb #33d68b1a
+def load_checkpoint(folder: Path, learner: LocalLearner, method: BaseCLMethod, memory: Memory) -> dict[str, Any]:
+    "Bring a new `learner`, `method` and `memory` to the state in `folder`, and return its metadata."
     metadata, adapters, parts = read_record(folder / "metadata.json"), learner.policy.adapters, {}
     for name, digest in metadata["sha256"].items():
-        path = folder / f"{name}.safetensors"
+        path = folder / name
         if not path.is_file() or _digest(path) != digest:
             raise InputError(
                 f"{path} is missing or damaged. To go on from an earlier checkpoint, move {folder.name} away."
             )
-        parts[name] = load_file(path, device=str(learner.policy.model.device))
+        if path.suffix == ".safetensors" and path.stem != "adapter_model":
+            parts[name.removesuffix(path.suffix)] = load_file(path, device=str(learner.policy.model.device))
     for rank in metadata["ranks"][len(adapters.ranks) :]:
         adapters.add(rank)
+    adapters.use(metadata["active"], metadata["sides"])
     learner.start_task()
     shapes = [
         {key: weight.shape for key, weight in stack.items()} for stack in (adapters.weights(), parts["actor/stack"])
@@ -94,7 +112,9 @@ def load_checkpoint(folder: Path, learner: LocalLearner, method: BaseCLMethod) -
     adapters.assign(parts["actor/stack"])
     learner.optimiser.load(parts["actor/optimizer"])
     learner.reference.weights = parts["actor/reference"]
-    method.load_state_dict(parts["actor/method"])
+    state = json.loads((folder / "state.json").read_text())
+    method.load_state_dict(state["method"] | parts["actor/method"])
+    memory.load_state_dict(state["memory"])
     if learner.critic:
         learner.critic.network.load_state_dict(parts["critic/value_head"])
         learner.critic.optimiser.load(parts["critic/optimizer"])

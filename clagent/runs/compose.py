@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['presets', 'load_config', 'as_yaml']
 
-# %% ../../nbs/runs/compose.ipynb #9ce16498
+# %% ../../nbs/runs/compose.ipynb #63e3f6cc
 import os
 from collections.abc import Sequence
 from importlib.resources import files
@@ -19,6 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from ..core.config import Config
 from ..core.errors import InputError, unknown
 from ..core.schema import checked
+from ..envs.conflict import generate_stream
 from .layers import Layer, command_line_layer, environment_layer, host_layer, merged, normalised
 from .yaml import read_yaml
 
@@ -54,7 +55,7 @@ def _file_layer(path: Path, loading: list[Path]) -> Layer:
         )
     )
 
-# %% ../../nbs/runs/compose.ipynb #8ea7b54e
+# %% ../../nbs/runs/compose.ipynb #bce74384
 def _interpolated(values: Layer) -> Layer:
     "`values`, with each `${key}` replaced."
     if "${" not in repr(values):
@@ -67,13 +68,26 @@ def _interpolated(values: Layer) -> Layer:
         raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
 
 
+def _with_stream(config: Config, values: Layer) -> Config:
+    "`config`, with the tasks of any generated stream."
+    if not config.generated_stream.length:
+        return config
+    tags, settings = generate_stream(config.generated_stream)
+    if values.get("tasks") not in (None, tags):
+        raise InputError("Both tasks and generated_stream.length are set. Set the length to 0, or leave tasks out.")
+    return config.model_copy(update={"tasks": tags, "custom_envs": settings | config.custom_envs})
+
+
 def load_config(preset: str | Path = "quickstart", overrides: Sequence[str] = ()) -> Config:
     "The configuration of a preset or YAML file, with `key=value` overrides."
     if isinstance(overrides, str):
         raise InputError(f"Overrides are a list, such as [{overrides!r}].")
     chosen = _file_layer(_find(str(preset), Path()), [])
     layers = host_layer(), chosen, environment_layer(), command_line_layer(list(overrides))
-    return checked(Config, _interpolated(merged(*layers)))
+    values = merged(*layers)
+    if values.get("tasks", ()) is None:  # how a file drops the tasks of the preset that it builds on
+        del values["tasks"]
+    return _with_stream(checked(Config, _interpolated(values)), values)
 
 
 def as_yaml(config: Config) -> str:

@@ -5,59 +5,24 @@
 # %% auto #0
 __all__ = ['conduct']
 
-# %% ../../nbs/runs/experiment.ipynb #7591fd5e
+# %% ../../nbs/runs/experiment.ipynb #0658150b
 import shutil
 import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from ..core.errors import ClagentWarning, RunError
-from ..core.records import Episode
-from ..eval.scores import Score, evaluate, heuristic_score, random_score
+from ..eval.scores import heuristic_score, random_score
 from ..eval.transfer import transfer_metrics
-from ..policy.model import load_policy
-from ..policy.sampler import LocalSampler
-from ..rl.learner import LocalLearner
-from ..rl.rollout import ModelPlayer
-from ..rl.step import train_step
-from .checkpoint import load_checkpoint, save_checkpoint
+from .agent import Agent
 from .folder import RunFolder
 from .health import WINDOW, diagnose
 from .plan import Plan
 
-# %% ../../nbs/runs/experiment.ipynb #aac596b0
-class _Agent:
-    "The model of a run, with its sampler and learner."
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan, config, rank = plan, plan.config, plan.method.first_rank()
-        policy = load_policy(
-            config.model_copy(update={"lora": config.lora.model_copy(update={"rank": rank or config.lora.rank})})
-        )
-        plan.method.adapters = policy.adapters
-        self.learner = LocalLearner(policy, config, plan.method.penalty)
-        self._rollout = config.actor_rollout_ref.rollout
-        self._sampler = LocalSampler(policy, self._rollout.kv_cache_mb, config.micro_batch_tokens)
-
-    def _player(self, temperature: float) -> ModelPlayer:
-        self._sampler.cache.clear()
-        return ModelPlayer(
-            self._sampler, self.learner.policy.chat, self.plan.config, self.plan.reply_mode == "free", temperature
-        )
-
-    def train(self, tag: str, step: int) -> tuple[list[Episode], dict[str, float]]:
-        return train_step(
-            self._player(self._rollout.temperature), self.learner, self.plan.tasks[tag], self.plan.config, step
-        )
-
-    def score(self, tag: str, split: Literal["val", "test"]) -> Score:
-        sizes, player = self.plan.config.es_manager, self._player(self._rollout.val_kwargs.temperature)
-        return evaluate(player, self.plan.tasks[tag], split, getattr(sizes, split), sizes.format_penalty)
-
-# %% ../../nbs/runs/experiment.ipynb #fb03207e
-def _validation(agent: _Agent, current: str) -> dict[str, float]:
+# %% ../../nbs/runs/experiment.ipynb #6ca1cb8b
+def _validation(agent: Agent, current: str) -> dict[str, float]:
     metrics, plan = dict[str, float](), agent.plan
     for tag in plan.tasks if plan.config.trainer.val_tasks == "all" else [current]:
         score = agent.score(tag, "val")
@@ -65,7 +30,7 @@ def _validation(agent: _Agent, current: str) -> dict[str, float]:
     return metrics
 
 
-def _test(agent: _Agent, run: RunFolder, step: int) -> None:
+def _test(agent: Agent, run: RunFolder, step: int) -> None:
     scores, results = {tag: agent.score(tag, "test") for tag in agent.plan.tasks}, run.results
     run.save_episodes("test", step, [episode for score in scores.values() for episode in score.episodes])
     for tag, score in scores.items():
@@ -83,13 +48,13 @@ def _baselines(plan: Plan) -> dict[str, list[float | None]]:
     size, scorers = plan.config.es_manager.test.env_groups, {"random": random_score, "heuristic": heuristic_score}
     return {key: [score(plan.tasks[tag], size) for tag in plan.columns] for key, score in scorers.items()}
 
-# %% ../../nbs/runs/experiment.ipynb #5d4f9e89
+# %% ../../nbs/runs/experiment.ipynb #563047ef
 class _Experiment:
     def __init__(self, plan: Plan, run: RunFolder, on_step: Callable[[], None]) -> None:
         self.plan, self.run, self.on_step, self.trainer = plan, run, on_step, plan.config.trainer
-        self.step, self._recent, self._diagnosed = 0, list[dict[str, Any]](), set[str]()
+        self.step, self._recent, self._diagnosed = 0, dict[str, list[dict[str, Any]]](), set[str]()
         self._started = self._saved = time.monotonic()
-        self.agent = _Agent(plan)
+        self.agent = Agent(plan)
 
     def checkpoint(self, step: int) -> Path:
         return self.run.folder / "checkpoints" / f"global_step_{step}"
@@ -101,30 +66,35 @@ class _Experiment:
     def begin(self) -> None:
         "Go to the last checkpoint, or test the untrained model if there is none."
         if saved := self._checkpoints():
-            metadata = load_checkpoint(self.checkpoint(saved[-1]), self.agent.learner, self.plan.method)
+            metadata = self.agent.restore(self.checkpoint(saved[-1]))
             self.step, self._started = metadata["step"], self._started - metadata["seconds"]
             self.run.rewind(self.step)
             self.run.record(**{key: metadata["results"][key] for key in ("steps", "success", "intervals")})
             return
         self.run.rewind(-1)
         self.run.record(steps=[], success=[], intervals=[], **_baselines(self.plan))
-        self._finish_step({}, self.plan.stages[0].task, validate=self.trainer.val_before_train, test=True)
+        first, row = self.plan.stages[0].task, self.agent.warm_start() if self.plan.config.warm_start.steps else {}
+        self._finish_step(row, first, validate=self.trainer.val_before_train, test=True)
+        if row:
+            self._save(first)
 
     def train(self, index: int) -> None:
         "Take the next step, which belongs to the stage `index`."
         stage, trainer = self.plan.stages[index], self.trainer
         self.step += 1
-        episodes, metrics = self.agent.train(stage.task, self.step)
-        row, last = {"task": stage.task, "cl/current_task_idx": index, **metrics}, self.step == stage.steps[-1]
-        self._recent = [row] if self.step == stage.steps[0] else [*self._recent, row][-WINDOW:]
-        if stage.task not in self._diagnosed and (advice := diagnose(self._recent)):
-            self._diagnosed.add(stage.task)
+        tag, last, memory = stage.task_at(self.step), self.step == stage.steps[-1], self.agent.memory
+        episodes, metrics = self.agent.train(tag, self.step)
+        validate = memory.update(episodes) or (trainer.test_freq > 0 and (last or self.step % trainer.test_freq == 0))
+        row = {"task": tag, "cl/current_task_idx": index, **metrics, **memory.metrics()}
+        self._recent[tag] = [*self._recent.get(tag, []), row][-WINDOW:]
+        if self.plan.method.trains and tag not in self._diagnosed and (advice := diagnose(self._recent[tag])):
+            self._diagnosed.add(tag)
             warnings.warn(f"Step {self.step}: {advice}", ClagentWarning, stacklevel=1)
-        self._finish_step(row, stage.task, trainer.test_freq > 0 and (last or self.step % trainer.test_freq == 0), last)
+        self._finish_step(row, tag, validate, last)
         due = trainer.save_freq > 0 and self.step % trainer.save_freq == 0
         if last or due or time.monotonic() - self._saved > trainer.save_seconds:
             self.run.save_episodes("train", self.step, episodes)
-            self._save(stage.task)
+            self._save(tag)
 
     def _finish_step(self, row: dict[str, Any], tag: str, validate: bool, test: bool) -> None:
         start = time.monotonic()
@@ -136,31 +106,27 @@ class _Experiment:
         self.on_step()
 
     def _save(self, tag: str) -> None:
-        notes = {
-            "step": self.step,
-            "task": tag,
-            "seconds": time.monotonic() - self._started,
-            "results": self.run.results,
-        }
-        save_checkpoint(self.checkpoint(self.step), self.agent.learner, self.plan.method, notes)
-        for step in set(self._checkpoints()) - {self.step, *(stage.steps[-1] for stage in self.plan.stages)}:
+        seconds = time.monotonic() - self._started
+        notes = {"step": self.step, "task": tag, "seconds": seconds, "results": self.run.results}
+        self.agent.save(self.checkpoint(self.step), notes)
+        for step in set(self._checkpoints()) - {0, self.step, *(stage.steps[-1] for stage in self.plan.stages)}:
             shutil.rmtree(self.checkpoint(step))
         self._saved = time.monotonic()
 
-# %% ../../nbs/runs/experiment.ipynb #d88f0ce9
+# %% ../../nbs/runs/experiment.ipynb #e72b2ff4
 def conduct(plan: Plan, run: RunFolder, on_step: Callable[[], None] = lambda: None) -> None:
     "Take `run` from wherever it is to its end."
     experiment, method = _Experiment(plan, run, on_step), plan.method
     try:
         experiment.begin()
         for index, stage in enumerate(plan.stages):
-            if experiment.step < stage.steps[0]:
+            if experiment.step < stage.steps[0] and (index == 0 or not method.interleaved):
                 method.on_task_start(index, stage.task, str(experiment.checkpoint(experiment.step)) if index else None)
                 experiment.agent.learner.start_task()
             while experiment.step < stage.steps[-1]:
                 experiment.train(index)
-            if experiment.step == stage.steps[-1]:
+            if experiment.step == stage.steps[-1] and (stage is plan.stages[-1] or not method.interleaved):
                 method.on_task_end(index, stage.task, str(experiment.checkpoint(experiment.step)))
     except RunError as error:
         raise RunError(f"Stopped at step {experiment.step}: {error}") from error
-    run.record(**transfer_metrics(run.results["success"], len(plan.stages)))
+    run.record(**transfer_metrics(run.results["success"], len(plan.stages), not method.interleaved))

@@ -70,7 +70,7 @@ def _episode_line(episode: Episode) -> str:
     ]
     return json.dumps(vars(episode) | {"turns": turns}) + "\n"
 
-# %% ../../nbs/runs/folder.ipynb #de6a1858
+# %% ../../nbs/runs/folder.ipynb #150f3577
 def blank_results(plan: Plan) -> dict[str, Any]:
     tasks, size = [plan.tasks[tag] for tag in plan.columns], plan.config.es_manager.test.env_groups
     return {
@@ -78,6 +78,8 @@ def blank_results(plan: Plan) -> dict[str, Any]:
         "status": "running",
         "method": plan.config.continual_learning.method.name,
         "reply_mode": plan.reply_mode,
+        "sequential": not plan.method.interleaved,
+        "warm_start": plan.config.warm_start.steps > 0,
         "tasks": plan.columns,
         "stage_ends": [stage.steps[-1] for stage in plan.stages],
         "problems": [len(task.problems("test", size)) for task in tasks],

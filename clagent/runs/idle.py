@@ -15,7 +15,7 @@ from ..core.errors import ClagentWarning
 from .layers import command_line_layer, environment_layer, merged
 from .plan import Plan
 
-# %% ../../nbs/runs/idle.ipynb #128eabaa
+# %% ../../nbs/runs/idle.ipynb #964af8ea
 def _idle(plan: Plan) -> Iterator[tuple[str, str]]:
     "Each key or section that does nothing in `plan`, and the circumstance that makes it so."
     config, estimator = plan.config, plan.config.algorithm.adv_estimator
@@ -23,8 +23,18 @@ def _idle(plan: Plan) -> Iterator[tuple[str, str]]:
     if plan.reply_mode == "choice":
         for key in "agent_proxy.enable_think", "actor_rollout_ref.rollout.response_length":
             yield key, "with choice replies (see agent_proxy.reply_mode)"
-    if config.memory in ("full", "current"):
-        yield "agent_proxy.max_context_window", f"with memory={config.memory}"
+    if (context := config.experience_replay.context if plan.memory == "replay" else plan.memory) in ("full", "current"):
+        yield "agent_proxy.max_context_window", f"with a {context} context"
+    if plan.memory != "replay":
+        yield "experience_replay", f"with memory={plan.memory}"
+    if plan.memory != config.memory:
+        yield "memory", f"with method={method.name}"
+    if not plan.method.trains:
+        yield from ((key, f"with method={method.name}") for key in ("algorithm", "actor_rollout_ref.actor"))
+    if not config.warm_start.steps:
+        yield from (
+            (f"warm_start.{key}", "while warm_start.steps is 0") for key in ("source", "tasks", "env_groups", "lr")
+        )
     unread = [] if config.algorithm.has_critic else ["critic", "algorithm.gamma", "algorithm.lam"]
     unread += [] if estimator in ("bi_level_gae", "same_state") else ["algorithm.high_level_gamma"]
     unread += [] if estimator == "grpo" else ["algorithm.norm_adv_by_std_in_grpo"]

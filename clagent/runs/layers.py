@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['Layer', 'merged', 'normalised', 'command_line_layer', 'environment_layer', 'host_layer']
 
-# %% ../../nbs/runs/layers.ipynb #a8dc8ed8
+# %% ../../nbs/runs/layers.ipynb #ff1f617e
 import configparser
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,8 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from ..core.errors import ClagentWarning, InputError, unknown
+from ..core.config import ExperienceReplay
+from ..core.errors import InputError, unknown
 from ..core.files import read_text
 
 # %% ../../nbs/runs/layers.ipynb #70325662
@@ -38,12 +38,13 @@ def _nested(key: str, value: Any) -> Layer:
     first, dot, rest = key.partition(".")
     return {first: _nested(rest, value) if dot else value}
 
-# %% ../../nbs/runs/layers.ipynb #dcf46ce8
+# %% ../../nbs/runs/layers.ipynb #2f01565d
 _METHOD = "continual_learning.method"
 _SHORT = {
     "method": _METHOD,
     **{key: f"{_METHOD}.{key}" for key in ("lambda_ortho", "lambda_l2", "lora_rank")},
-    **{key: f"continual_learning.{key}" for key in ("steps_per_task", "task_order")},
+    **{key: f"continual_learning.{key}" for key in ("steps_per_task", "task_order", "resume_checkpoint")},
+    **{key: f"experience_replay.{key}" for key in ExperienceReplay.model_fields if key != "context"},
     **{key: f"trainer.{key}" for key in ("total_training_steps", "test_freq", "save_freq")},
 }
 
@@ -101,28 +102,16 @@ def _override(text: str) -> tuple[str, Any]:
 def command_line_layer(overrides: list[str]) -> Layer:
     return normalised(*map(_override, overrides))
 
-# %% ../../nbs/runs/layers.ipynb #1971929a
+# %% ../../nbs/runs/layers.ipynb #281579ef
 _VARIABLES = {
     name.upper(): name for name in ("task_order", "lambda_ortho", "lambda_l2", "lora_rank", "test_freq", "save_freq")
 }
 _VARIABLES |= {"TOTAL_STEPS": "total_training_steps", "ENV_TAG": "tasks"}
-_NO_WANDB = "this version does not log to W&B, and its metrics are in the run's metrics.jsonl"
-_UNSUPPORTED = {"BUFFER_SIZE": "this version has no replay", "WANDB_MODE": _NO_WANDB, "WANDB_PROJECT": _NO_WANDB}
-
-
-def _check_unsupported() -> None:
-    if os.environ.get("RESUME_CHECKPOINT"):
-        raise InputError(
-            "RESUME_CHECKPOINT is set, and this would start a new run. "
-            "Continue the earlier one with `clagent resume RUN_FOLDER`, or unset the variable."
-        )
-    for name, reason in _UNSUPPORTED.items():
-        if os.environ.get(name) and not (reason == _NO_WANDB and os.environ.get("WANDB_MODE") == "disabled"):
-            warnings.warn(f"{name} has no effect: {reason}.", ClagentWarning, stacklevel=2)
+_VARIABLES |= {name.upper(): name for name in ("buffer_size", "example_selection", "resume_checkpoint")}
+_VARIABLES |= {"VAL_FREQ": "val_frequency", "MAX_EXAMPLES": "max_examples_in_prompt"}
 
 
 def environment_layer() -> Layer:
-    _check_unsupported()
     return command_line_layer(
         [f"{key}={os.environ[name].strip()}" for name, key in _VARIABLES.items() if os.environ.get(name)]
     )

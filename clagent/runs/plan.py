@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['Plan', 'make_plan']
 
-# %% ../../nbs/runs/plan.ipynb #e6973f0c
+# %% ../../nbs/runs/plan.ipynb #49cb683d
 import warnings
 from dataclasses import dataclass
 
 from ..continual.base import BaseCLMethod, make_method
 from ..continual.schedule import Stage, stages
 from ..core.config import Config
-from ..core.errors import ClagentWarning
+from ..core.errors import ClagentWarning, unknown
+from ..core.tables import read_table
 from ..envs.task import Task, make_tasks, reply_mode
 from ..memory.context import MEMORIES
 from ..policy.source import check_source, read_template
 
-# %% ../../nbs/runs/plan.ipynb #23fedfe1
+# %% ../../nbs/runs/plan.ipynb #27bf6b10
 @dataclass(frozen=True)
 class Plan:
     config: Config
@@ -25,6 +26,10 @@ class Plan:
     tasks: dict[str, Task]
     method: BaseCLMethod
     reply_mode: str
+
+    @property
+    def memory(self) -> str:
+        return self.method.memory or self.config.memory
 
     @property
     def columns(self) -> list[str]:
@@ -35,7 +40,8 @@ class Plan:
 
 def make_plan(config: Config, ask_hub: bool = True) -> Plan:
     "Check `config` against the registries and the disk. Its plug-ins have to be loaded already."
-    method, _, schedule = make_method(config.continual_learning.method), MEMORIES[config.memory], stages(config)
+    method, _ = make_method(config.continual_learning.method), MEMORIES[config.memory]
+    schedule = stages(config, method.interleaved)
     if config.trainer.total_training_steps not in (None, last := schedule[-1].steps[-1]):
         notice = f"steps_per_task gives {last} steps in all, so trainer.total_training_steps has no effect."
         warnings.warn(notice, ClagentWarning, stacklevel=2)
@@ -48,6 +54,10 @@ def make_plan(config: Config, ask_hub: bool = True) -> Plan:
             "Lower both, as the preset quickstart_free does."
         )
         warnings.warn(notice, ClagentWarning, stacklevel=2)
+    if stray := [tag for tag in config.warm_start.tasks if tag not in config.tasks]:
+        raise unknown("warm_start task", stray[0], config.tasks)
+    if config.warm_start.source != "solver":
+        read_table(config.warm_start.source)
     if config.chat_template:
         read_template(config.chat_template)
     check_source("model_path", config.model_path, "config.json", ask_hub)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'read_record', 'Run', 'load_run']
 
-# %% ../../nbs/runs/run.ipynb #c170c68f
+# %% ../../nbs/runs/run.ipynb #9c588067
 import html
 import json
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from ..core.config import Config
 from ..core.errors import InputError, printable
 from ..core.schema import checked
+from ..eval.transfer import row_names
 from .yaml import read_yaml
 
 if TYPE_CHECKING:
@@ -42,15 +43,14 @@ def read_record(path: Path) -> dict[str, Any]:
 
 _HOLDERS = {"results.json": "a run folder", "metadata.json": "a checkpoint"}
 
-# %% ../../nbs/runs/run.ipynb #24ab94b0
+# %% ../../nbs/runs/run.ipynb #f320e6dc
 def _summary(results: dict[str, Any]) -> str:
     tags = results["tasks"]
     table = [["", *tags]]
     for label, key in ("random policy", "random"), ("simple rule", "heuristic"):
         if key == "random" or any(score is not None for score in results[key]):
             table.append([label, *("-" if score is None else f"{score:.2f}" for score in results[key])])
-    labels = ["untrained", *(f"after {tag}" for tag in tags)]
-    for label, row, intervals in zip(labels, results["success"], results["intervals"], strict=False):
+    for label, row, intervals in zip(row_names(results), results["success"], results["intervals"], strict=False):
         table.append(
             [
                 label,

@@ -1,0 +1,110 @@
+"""Each method, through the whole loop, does the thing that it is named for."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import clagent
+
+
+def stack(run, step):
+    return load_file(run.folder / "checkpoints" / f"global_step_{step}" / "actor" / "stack.safetensors")
+
+
+def drift(run, first, second):
+    before, after = stack(run, first), stack(run, second)
+    return sum((after[key] - before[key]).square().sum() for key in before)
+
+
+@pytest.mark.parametrize(("method", "key"), [("ewc", "lambda_ewc"), ("rehearsal", "lambda_rehearsal")])
+def test_a_penalty_reaches_the_optimiser(method, key, train):
+    words = f"method={method}", "steps_per_task=6", "test_freq=0"
+    off, on = (train(*words, f"continual_learning.method.{key}={weight}") for weight in (0, 100))
+    assert all(torch.equal(weight, stack(off, 6)[name]) for name, weight in stack(on, 6).items())
+    assert [row["step"] for row in on.rows() if f"cl/{method}_loss" in row] == list(range(7, 13))
+    assert on.rows()[-1]["cl/penalty_grad_norm"] > 0 == off.rows()[-1]["cl/penalty_grad_norm"]
+    assert any(not torch.equal(weight, stack(off, 12)[name]) for name, weight in stack(on, 12).items())
+
+
+def test_inclora_is_olora_without_the_penalty(train):
+    first, second = stack(train("method=inclora"), 4), stack(train("method=olora", "lambda_ortho=0"), 4)
+    assert first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+
+
+@pytest.mark.parametrize("method", ["inclora", "isolated", "inflora"])
+def test_earlier_adapters_stay_as_they_were(method, train):
+    run = train(f"method={method}")
+    assert drift(run, 2, 4) == 0
+    assert any(weight.any() for key, weight in stack(run, 4).items() if key.endswith("lora_B.adapter_1"))
+
+
+def test_isolated_forgets_nothing_where_the_baseline_forgets(train):
+    words = "tasks=[Colours,Opposite]", "steps_per_task=25", "test_freq=0", "es_manager.test.env_groups=16"
+    words += "es_manager.train.env_groups=8", "actor_rollout_ref.actor.entropy_coeff=0.3"
+    isolated, baseline = (train(*words, f"method={method}").results for method in ("isolated", "baseline"))
+    assert isolated["forgetting"] == 0 and isolated["final_average"] > 0.9
+    assert baseline["forgetting"] >= 0.5
+
+
+def test_mix_goes_round_and_is_tested_at_the_same_steps(train):
+    run = train("method=mix", "steps_per_task=3")
+    assert [row["task"] for row in run.rows()[1:]] == ["Colours", "Animals"] * 3
+    assert (run.results["steps"], run.results["forgetting"], run.results["forward_transfer"]) == ([0, 3, 6], None, None)
+    assert "after step 3" in repr(run)
+
+
+def test_replay_changes_no_weight_and_keeps_only_training_episodes(train):
+    run = train("method=replay", "buffer_size=3", "val_frequency=2", "test_freq=0", "steps_per_task=3")
+    assert not any(weight.any() for key, weight in stack(run, 6).items() if "lora_B" in key)
+    assert [row["train/buffer_size"] for row in run.rows()[1:]] == [2, 3, 3, 5, 6, 6]
+    assert [row["step"] for row in run.rows() if "val-env/Colours/success" in row] == [0, 1, 4]
+    buffer = json.loads((run.folder / "checkpoints/global_step_6/state.json").read_text())["memory"]["buffer"]
+    for experience in buffer:
+        env = clagent.make_env(experience["task"])
+        assert {env.split(seed) for seed in range(80) if env.identify(seed) == experience["start"]} == {"train"}
+    tokens = [row["perf/total_num_tokens"] for row in run.rows()[1:3]]
+    assert tokens[1] > 2 * tokens[0]  # the examples are in the prompts
+
+
+def test_a_warm_start_comes_before_the_first_test(train):
+    words = "tasks=[MiniBandit]", "steps_per_task=1", "es_manager.test.env_groups=100", "test_freq=0"
+    cold, warm = train(*words), train(*words, "warm_start={steps:40,lr:0.01}")
+    assert warm.results["success"][0][0] > cold.results["success"][0][0] + 0.2
+    assert "warm start" in repr(warm)
+
+
+def test_a_warm_start_needs_a_solver(train):
+    with pytest.raises(clagent.RunError, match="Has it a solver"):
+        train("warm_start.steps=1")
+
+
+def test_a_method_in_the_shape_of_cl_agents_gets_its_calls(train):
+    calls = []
+
+    @clagent.register_cl_method("mine")
+    class Mine(clagent.BaseCLMethod):
+        def on_task_start(self, task_idx, task_name, checkpoint_path=None):
+            calls.append(("start", task_idx, task_name, checkpoint_path and checkpoint_path[-6:]))
+
+        def on_task_end(self, task_idx, task_name, checkpoint_path):
+            calls.append(("end", task_idx, task_name, checkpoint_path[-6:]))
+
+        def get_cl_loss_config(self):
+            return {"method_name": "mine"}
+
+    with pytest.warns(clagent.ClagentWarning, match="define penalty"):
+        train("method=mine")
+    assert calls == [
+        ("start", 0, "Colours", None),
+        ("end", 0, "Colours", "step_2"),
+        ("start", 1, "Animals", "step_2"),
+        ("end", 1, "Animals", "step_4"),
+    ]
+
+
+@pytest.mark.parametrize("preset", ["experience_replay", "mix_training", "conflict", "conflict_stream"])
+def test_a_preset_runs(preset, train, small, tmp_path):
+    run = clagent.train(preset, [*small, "steps_per_task=1", "trainer.logger=[]"], tmp_path)
+    assert run.results["status"] == "complete" and run.results["steps"] == list(range(len(run.results["tasks"]) + 1))
