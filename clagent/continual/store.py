@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['StoreSettings', 'sample_from', 'StoringMethod']
 
-# %% ../../nbs/continual/store.ipynb #b3db3230
+# %% ../../nbs/continual/store.ipynb #e350279b
 from collections.abc import Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any
 
 from pydantic import Field
@@ -28,7 +28,7 @@ def sample_from(fields: Sequence[Any]) -> Sample:
     options = tuple(None if own is None else tuple(own) for own in allowed)
     return Sample(tuple(prompt), tuple(tokens), tuple(logprobs), options, *rest)
 
-# %% ../../nbs/continual/store.ipynb #1c17f6ee
+# %% ../../nbs/continual/store.ipynb #b9abc2ff
 class StoringMethod(BaseCLMethod):
     "Keeps one sample for each of the latest prompts of the current task."
 
@@ -48,7 +48,7 @@ class StoringMethod(BaseCLMethod):
         for sample in (turn.sample for episode in episodes for turn in episode.turns):
             if sample is not None and sample.decisions:
                 self._latest.pop(sample.prompt, None)
-                self._latest[sample.prompt] = sample
+                self._latest[sample.prompt] = replace(sample, version=0)  # versions count within one process
         self._latest = dict(list(self._latest.items())[-self.config["stored_states"] :])
 
     def state_dict(self) -> dict[str, Any]:
