@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['BaseCLMethod', 'register_cl_method', 'ClagentWarning', 'InputError', 'RunError', 'Settings', 'Env', 'check_env',
-           'make_env', 'register_env', 'resume', 'train', 'Run', 'load_run']
+           'make_env', 'register_env', 'resume', 'train', 'Run', 'load_run', 'show_episodes']
 
-# %% ../nbs/clagent.ipynb #9d35fc76
+# %% ../nbs/clagent.ipynb #2c8e8ba9
 import importlib
 import os
 from typing import TYPE_CHECKING, Any
@@ -20,12 +20,13 @@ if TYPE_CHECKING:
     from clagent.envs.registry import make_env, register_env  # noqa: F401
     from clagent.runs.api import resume, train  # noqa: F401
     from clagent.runs.run import Run, load_run  # noqa: F401
+    from clagent.runs.viewer import show_episodes  # noqa: F401
 
 # %% ../nbs/clagent.ipynb #f0ce02a4
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
 
-# %% ../nbs/clagent.ipynb #89778c94
+# %% ../nbs/clagent.ipynb #84e34a0e
 _all_ = [
     "BaseCLMethod",
     "register_cl_method",
@@ -41,6 +42,7 @@ _all_ = [
     "train",
     "Run",
     "load_run",
+    "show_episodes",
 ]
 _HOMES = {
     "continual.base": ["BaseCLMethod", "register_cl_method"],
@@ -51,6 +53,7 @@ _HOMES = {
     "envs.registry": ["make_env", "register_env"],
     "runs.api": ["resume", "train"],
     "runs.run": ["Run", "load_run"],
+    "runs.viewer": ["show_episodes"],
 }
 
 

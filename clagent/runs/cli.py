@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/runs/cli.ipynb #c40623d9
+# %% ../../nbs/runs/cli.ipynb #d990dbdc
 import argparse
 import io
 import json
@@ -13,6 +13,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 from ..core.errors import InputError, RunError, printable
@@ -20,7 +21,7 @@ from ..core.errors import InputError, RunError, printable
 if TYPE_CHECKING:
     from clagent.runs.folder import RunFolder
 
-# %% ../../nbs/runs/cli.ipynb #589319de
+# %% ../../nbs/runs/cli.ipynb #a057dae4
 def _execute(run: "RunFolder", plugins: Sequence[str], as_json: bool) -> None:
     from clagent.runs.notebook import execute
 
@@ -34,21 +35,24 @@ def _execute(run: "RunFolder", plugins: Sequence[str], as_json: bool) -> None:
         print(f"\n{run}" + f"\n\nThe executed notebook, with its figures: {notebook}" * notebook.exists())
 
 
+def _preset_first(words: list[str]) -> list[str]:
+    return words if words and ("=" not in words[0] or os.path.isfile(words[0])) else ["quickstart", *words]
+
+
 def _run(args: argparse.Namespace) -> None:
     from clagent.core.registry import load_plugins
-    from clagent.runs.api import prepare
+    from clagent.runs.api import check_plan, prepare
     from clagent.runs.compose import as_yaml, load_config
     from clagent.runs.idle import warn_of_idle
     from clagent.runs.plan import make_plan
 
-    named = args.words and ("=" not in args.words[0] or os.path.isfile(args.words[0]))
-    preset, *overrides = args.words if named else ["quickstart", *args.words]
+    preset, *overrides = _preset_first(args.words)
     if not args.dry_run:
         run = prepare(preset, overrides, args.out)
         return _execute(run, run.config.plugins, args.json)
     config = load_config(preset, overrides)
     load_plugins(config.plugins)
-    warn_of_idle(make_plan(config, ask_hub=False), overrides)
+    warn_of_idle(check_plan(make_plan(config, ask_hub=False)), overrides)
     print(config.model_dump_json() if args.json else as_yaml(config).rstrip())
 
 
@@ -77,6 +81,53 @@ def _settings(words: list[str]) -> tuple[list[str], dict[str, Any]]:
     plugins = checked(Config, {"plugins": settings.pop("plugins", [])}).plugins
     load_plugins(plugins)
     return plugins, settings
+
+# %% ../../nbs/runs/cli.ipynb #c59cde1b
+def _show_report(report: dict[str, Any]) -> None:
+    from clagent.runs.report import markdown
+
+    print(f"{markdown(report, pictures=False)}\nThe tables and figures: {report['folder']}")
+
+
+def _sweep(args: argparse.Namespace) -> None:
+    from clagent.runs.report import write_report
+    from clagent.runs.sweep import sweep
+
+    preset, *words = _preset_first(args.words)
+    done = sweep(preset, words, args.out)
+    report = write_report([done.folder], done.folder / "report") if len(done.failures) < len(done.runs) else None
+    if args.json:
+        runs = [str(folder) for folder in done.runs]
+        print(json.dumps({"folder": str(done.folder), "runs": runs, "failures": done.failures, "report": report}))
+    elif report:
+        _show_report(report)
+    if done.failures:
+        reasons = "".join(f"\n  {name}: {reason}" for name, reason in done.failures.items())
+        raise RunError(f"{len(done.failures)} of {len(done.runs)} runs failed. The same command retries them.{reasons}")
+
+
+def _report(args: argparse.Namespace) -> None:
+    from clagent.runs.report import write_report
+
+    report = write_report(args.words, args.out)
+    if args.json:
+        print(json.dumps(report))
+    else:
+        _show_report(report)
+
+# %% ../../nbs/runs/cli.ipynb #298347e0
+def _eval(args: argparse.Namespace) -> None:
+    from clagent.runs.reuse import describe_scores, score_checkpoint
+
+    with redirect_stdout(sys.stderr):  # a plug-in may print
+        scores = score_checkpoint(args.folder, args.words, args.split)
+    print(json.dumps(scores) if args.json else describe_scores(scores))
+
+
+def _export(args: argparse.Namespace) -> None:
+    from clagent.runs.reuse import export_adapter
+
+    print(f"The PEFT adapter: {export_adapter(args.folder, args.destination, args.task, args.words)}")
 
 # %% ../../nbs/runs/cli.ipynb #8b1188fa
 def _envs(args: argparse.Namespace) -> None:
@@ -108,7 +159,7 @@ def _tasks(args: argparse.Namespace) -> None:
         print(f"question: {row['question']!r}\nanswer:   {row['answer']!r}\n")
     print(f"{len(rows):,} task{'s' * (len(rows) != 1)}" + "; --json lists them all" * (len(rows) > 20))
 
-# %% ../../nbs/runs/cli.ipynb #b5f2b58e
+# %% ../../nbs/runs/cli.ipynb #fc7531b5
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("clagent", description="Continual learning for LLM agents.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -130,6 +181,21 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--dry-run", action="store_true", help="check the configuration and print it")
     resume = command(_resume, "continue a run from its last checkpoint")
     resume.add_argument("folder", metavar="DIR")
+    sweep = command(_sweep, "do one run for each combination of settings, then a report")
+    sweep.add_argument("words", nargs="*", metavar="PRESET | FILE.yaml | key=a,b")
+    sweep.add_argument("--out", metavar="DIR", help="the folder of the runs and the report")
+    report = command(_report, "make tables and figures from finished runs")
+    report.add_argument("words", nargs="+", metavar="DIR", help="a run folder, or a folder that holds some")
+    report.add_argument("--out", metavar="DIR", help="by default, a folder under figures_dir")
+    score = command(_eval, "score a checkpoint on any tasks")
+    export = command(_export, "write a checkpoint as a standard PEFT adapter", has_json=False)
+    for own in score, export:
+        own.add_argument("folder", metavar="DIR", help="a checkpoint, or a run folder for its last one")
+    export.add_argument("destination", metavar="DEST", help="a new or empty folder")
+    export.add_argument("--task", metavar="TAG", help="whose adapter, if the method has one for each task")
+    score.add_argument("--split", choices=["test", "val"], default="test", help="which problems")
+    for own in score, export:
+        own.add_argument("words", nargs="*", default=[], metavar="key=value")
     for own in resume, command(_envs, "list the environments"):
         own.add_argument("words", nargs="*", metavar="plugins=[FILE,...]")
     play = command(_play, "play an environment at the terminal", has_json=False)
