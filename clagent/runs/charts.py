@@ -119,12 +119,12 @@ def _overlap_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
                 chance = fmean(seed[1, i, j] for seed in seeds)
                 yield cell | estimate(float(seed[0, i, j]) for seed in seeds) | {"chance": chance}
 
-# %% ../../nbs/runs/charts.ipynb #8885e47b
+# %% ../../nbs/runs/charts.ipynb #fcffcc2d
 def _grids(rows: _Rows, down: str, across: str, top: float, digits: int) -> tuple[Figure, dict[str, Axes]]:
     "A heat map for each group, with the keys `down` and `across` as its labels."
     labels, height, width = _distinct(rows, "group"), len(_distinct(rows, "row")), len(_distinct(rows, "column"))
-    columns = min(len(labels), 3 if width <= 4 else 2)
-    lines, panels = math.ceil(len(labels) / columns), {}
+    lines = math.ceil(len(labels) / (3 if width <= 4 else 2))
+    columns, panels = math.ceil(len(labels) / lines), {}
     size = max(5, columns * (1.9 + 0.65 * max(width, 2))), 0.4 + lines * (1.3 + 0.4 * height)
     figure = Figure(figsize=size, layout="constrained")
     for place, label in enumerate(labels):

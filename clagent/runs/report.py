@@ -90,7 +90,7 @@ def _title(summary: Mapping[str, Any]) -> str:
     model = Path(summary["model"]).name
     return f"{' → '.join(summary['stream'])}: {model}, {summary['reply_mode']} replies"
 
-# %% ../../nbs/runs/report.ipynb #d3bf814a
+# %% ../../nbs/runs/report.ipynb #9677bdc5
 def markdown(report: Mapping[str, Any], pictures: bool = True) -> str:
     blocks = ["# Report", *map(_md, report["notes"])]
     for number, summary in enumerate(report["comparisons"], 1):
@@ -105,14 +105,15 @@ def markdown(report: Mapping[str, Any], pictures: bool = True) -> str:
 
 
 def _latex(report: Mapping[str, Any]) -> str:
-    lines = [r"% Needs \usepackage{booktabs}."]
+    lines = [r"% Needs \usepackage{booktabs,graphicx}."]
     for summary in report["comparisons"]:
         for caption, table in _tables(summary):
             head, *rows = (" & ".join(map(_tex, row)) + r" \\" for row in table)
             text = _tex(" ".join([f"{_title(summary)}. {caption}.", *summary["cautions"]]))
             lines += ["", r"\begin{table}", r"\centering\small", rf"\caption{{{text}}}"]
+            lines += [r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"]
             lines += [rf"\begin{{tabular}}{{l{'r' * (len(table[0]) - 1)}}}", r"\toprule", head, r"\midrule", *rows]
-            lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}"]
+            lines += [r"\bottomrule", r"\end{tabular}}", r"\end{table}"]
     return "\n".join(lines) + "\n"
 
 # %% ../../nbs/runs/report.ipynb #d42bc429
