@@ -186,7 +186,7 @@ class Algorithm(Settings):
     def has_critic(self) -> bool:
         return self.adv_estimator in ("gae", "bi_level_gae")
 
-# %% ../../nbs/core/config.ipynb #d9d7b039
+# %% ../../nbs/core/config.ipynb #59667e02
 class Method(Settings):
     model_config = ConfigDict(extra="allow")
     name: str = "baseline"
@@ -220,6 +220,10 @@ class Trainer(Settings):
     "Save a checkpoint every so many steps. The end of a stage always has one."
     save_seconds: _Positive = 600
     "Also save one whenever this long has passed without."
+    general_text: str | None = None
+    "A text file of up to 10 MB, for perplexity and KL to the base model at each test. By default, a built-in text."
+    general_tokens: Annotated[int, Field(ge=0, le=1_000_000, strict=True)] = 256
+    "How many of its tokens are scored. 0 turns this off."
     logger: list[Literal["console", "wandb", "tensorboard"]] = ["console"]
     "`console` shows progress. `metrics.jsonl` is always written."
     project_name: str = "clagent"

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['TreeCache', 'PlainCache']
 
-# %% ../../nbs/policy/cache.ipynb #59ebf820
+# %% ../../nbs/policy/cache.ipynb #8cc0ae75
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,13 +15,14 @@ from torch import Tensor
 
 from .attention import KeyValues, tree_states
 from .tree import PrefixTree
+from .trunk import Trunk
 
-# %% ../../nbs/policy/cache.ipynb #87409793
+# %% ../../nbs/policy/cache.ipynb #55c03ecd
 class TreeCache:
     "Keys, values and last states for a growing tree of at most `capacity` nodes."
 
-    def __init__(self, model: Any, capacity: int, chunk: int) -> None:
-        self.model, self.capacity, self.chunk = model, capacity, chunk
+    def __init__(self, model: Any, capacity: int, chunk: int, trunk: Trunk | None = None) -> None:
+        self.model, self.capacity, self.chunk, self._trunk = model, capacity, chunk, trunk
         self.computed = 0  # tokens through the model, ever
         self._store = KeyValues(capacity)
         self.clear()
@@ -31,9 +33,17 @@ class TreeCache:
     def states(self, nodes: Sequence[int]) -> Tensor:
         while self._done < len(self.tree):
             new = range(self._done, min(self._done + self.chunk, len(self.tree)))
-            self._states = self._store.write((-1, 0), new, tree_states(self.model, self.tree, new, self._store))
+            with self._trunk.recorded() if self._trunk else nullcontext(None) as outputs:
+                self._states = self._store.write((-1, 0), new, tree_states(self.model, self.tree, new, self._store))
+            if outputs:
+                self._below = self._store.write((-1, 1), new, outputs[0])
             self._done, self.computed = new.stop, self.computed + len(new)
         return self._states[list(nodes)]
+
+    def trunk_outputs(self, tree: PrefixTree) -> Tensor | None:
+        "What the frozen trunk gave for each node of `tree`, if all have been computed here."
+        nodes = self.tree.find(tree) if self._trunk else None
+        return self._below[nodes] if nodes and max(nodes) < self._done else None
 
 # %% ../../nbs/policy/cache.ipynb #d9be13c9
 class PlainCache(TreeCache):

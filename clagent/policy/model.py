@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Policy', 'load_policy']
 
-# %% ../../nbs/policy/model.ipynb #2a9e6ac9
+# %% ../../nbs/policy/model.ipynb #de801808
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -22,10 +22,12 @@ from ..core.config import Config, Lora, System
 from ..core.errors import ClagentWarning, InputError
 from .adapters import Adapters
 from .attention import TREE_ATTENTION, padded_states, tree_states
+from .cache import TreeCache
 from .chat import Chat
 from .head import logits
 from .source import read_template
 from .tree import PrefixTree
+from .trunk import Trunk
 
 # %% ../../nbs/policy/model.ipynb #24f26643
 def _device(system: System) -> torch.device:
@@ -73,7 +75,21 @@ def _check_head(model: Any) -> None:
     if not _agree(logits(model, model.base_model(input_ids=ids)[0][0]), model(input_ids=ids).logits[0], model.dtype):
         raise InputError(f"{type(model).__name__} is not supported: its logits are not one layer on its last states.")
 
-# %% ../../nbs/policy/model.ipynb #5dcdee69
+# %% ../../nbs/policy/model.ipynb #e390ae33
+def _trunk(model: Any, first_adapted: str) -> Trunk | None:
+    trunk, tree = Trunk(model, first_adapted), PrefixTree()
+    if not trunk.depth:
+        return None
+    tree.add([11, 12, 13]), tree.add([11, 14])
+    try:
+        with trunk.recorded() as outputs:
+            expected = tree_states(model, tree)
+        with trunk.replaced(outputs[0]):
+            return trunk if _agree(tree_states(model, tree), expected, model.dtype) else None
+    except (IndexError, TypeError, RuntimeError):  # its blocks are not a plain list, each called on the hidden states
+        return None
+
+# %% ../../nbs/policy/model.ipynb #e2eafc66
 class Policy:
     "A frozen `model`, its chat format, and a stack of adapters that starts with one."
 
@@ -89,10 +105,24 @@ class Policy:
         self.chat = Chat(tokenizer, [ends] if isinstance(ends, int) else ends or [])
         self.adapters = Adapters(model, lora, seed)
         self.adapters.add()
+        with torch.no_grad():
+            self.trunk = _trunk(model, next(iter(self.adapters.layers))) if self.takes_trees else None
+        self._sampled: TreeCache | None = None
+
+    @contextmanager
+    def reusing(self, cache: TreeCache) -> Iterator[None]:
+        "Take the trunk's outputs from the sampler's `cache`, for any tree that it holds."
+        self._sampled = cache
+        try:
+            yield
+        finally:
+            self._sampled = None
 
     def states(self, tree: PrefixTree) -> Tensor:
         "The last hidden state of every node."
-        return tree_states(self.model, tree) if self.takes_trees else padded_states(self.model, tree)
+        below = self._sampled.trunk_outputs(tree) if self._sampled else None
+        with self.trunk.replaced(below) if self.trunk and below is not None else nullcontext():
+            return tree_states(self.model, tree) if self.takes_trees else padded_states(self.model, tree)
 
 # %% ../../nbs/policy/model.ipynb #d4e14021
 @contextmanager

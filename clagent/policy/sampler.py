@@ -80,7 +80,7 @@ def _draw(logp: Tensor, rows: Sequence[int], uniforms: Sequence[float] | None) -
         columns = torch.searchsorted(cumulative, points[:, None])[:, 0]
     return columns.tolist(), logp[index, columns].tolist()
 
-# %% ../../nbs/policy/sampler.ipynb #ce7995fd
+# %% ../../nbs/policy/sampler.ipynb #566c95f5
 def _capacity(policy: Policy, megabytes: int | None) -> int:
     "How many tokens fit in the cache."
     model, config = policy.model, policy.model.config.get_text_config()
@@ -91,20 +91,21 @@ def _capacity(policy: Policy, megabytes: int | None) -> int:
     head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
     per_layer = 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_width
     return int(
-        min(size // ((config.num_hidden_layers * per_layer + config.hidden_size) * model.dtype.itemsize), 1 << 20)
+        min(size // ((config.num_hidden_layers * per_layer + 2 * config.hidden_size) * model.dtype.itemsize), 1 << 20)
     )
 
 
 def _longest(request: Request) -> int:
     return request.max_tokens if request.choices is None else request.choices.depth
 
-# %% ../../nbs/policy/sampler.ipynb #b0e54f7e
+# %% ../../nbs/policy/sampler.ipynb #5c6f09ae
 class LocalSampler:
     "Samples from `policy`, keeping its cache from one call to the next."
 
     def __init__(self, policy: Policy, cache_mb: int | None = None, chunk: int = 1024) -> None:
         self.policy, self._version = policy, policy.adapters.version
-        self.cache = (TreeCache if policy.takes_trees else PlainCache)(policy.model, _capacity(policy, cache_mb), chunk)
+        kind = TreeCache if policy.takes_trees else PlainCache
+        self.cache = kind(policy.model, _capacity(policy, cache_mb), chunk, policy.trunk)
 
     @torch.no_grad()
     def sample(self, requests: Sequence[Request]) -> list[Sample]:

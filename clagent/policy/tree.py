@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ..core.records import Tokens
 
-# %% ../../nbs/policy/tree.ipynb #ae7fb30f
+# %% ../../nbs/policy/tree.ipynb #c402e70a
 ROOT = -1
 
 
@@ -46,6 +46,15 @@ class PrefixTree:
             nodes.append(node)
             node = self.parents[node]
         return nodes[::-1]
+
+    def find(self, other: "PrefixTree") -> list[int] | None:
+        "The node here of each node of `other`, if all are here."
+        nodes: list[int] = []
+        for parent, token in zip(other.parents, other.tokens, strict=True):
+            if (node := self._children.get((ROOT if parent == ROOT else nodes[parent], token))) is None:
+                return None
+            nodes.append(node)
+        return nodes
 
 # %% ../../nbs/policy/tree.ipynb #022404ef
 def ancestor_mask(tree: PrefixTree, nodes: range) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['Agent']
 
-# %% ../../nbs/runs/agent.ipynb #8b5a6b1e
+# %% ../../nbs/runs/agent.ipynb #7ad40779
 from pathlib import Path
 from typing import Any, Literal
 
 from ..core.errors import InputError
 from ..core.records import Episode
+from ..eval.general import general_ability
 from ..eval.scores import Score, evaluate
 from ..memory.context import MEMORIES
 from ..policy.adapters import save_joined
@@ -23,7 +24,7 @@ from ..rl.warm_start import warm_start
 from .checkpoint import load_checkpoint, save_checkpoint
 from .plan import Plan
 
-# %% ../../nbs/runs/agent.ipynb #ab1d7133
+# %% ../../nbs/runs/agent.ipynb #cd747d65
 class Agent:
     "What `plan` trains."
 
@@ -48,7 +49,12 @@ class Agent:
     def train(self, tag: str, step: int) -> tuple[list[Episode], dict[str, float]]:
         plan, player = self.plan, self._player(self._rollout.temperature)
         learner = self.learner if plan.method.trains else None
-        return train_step(player, learner, plan.tasks[tag], plan.config, step, plan.method.on_rollout)
+        with self.learner.policy.reusing(self._sampler.cache):
+            return train_step(player, learner, plan.tasks[tag], plan.config, step, plan.method.on_rollout)
+
+    def general_ability(self) -> dict[str, float]:
+        tokens = self.plan.config.trainer.general_tokens
+        return general_ability(self.learner.policy, self.plan.general_text, tokens) if tokens else {}
 
     def score(self, tag: str, split: Literal["val", "test"]) -> Score:
         sizes, player = self.plan.config.es_manager, self._player(self._rollout.val_kwargs.temperature)

@@ -160,6 +160,34 @@ def _overlap(comparison: Comparison, rows: _Rows) -> Figure:
     figure.suptitle("Overlap of the adapters' input subspaces")
     return figure
 
+# %% ../../nbs/runs/charts.ipynb #82f4246a
+_GENERAL = {"perplexity": "Perplexity", "kl_to_base": "KL from the base model, nats a token"}
+
+
+def _general_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
+    for group in comparison.groups:
+        rows = [row for trial in group.trials.values() for row in trial.rows if "general/perplexity" in row]
+        for stage, step in enumerate([0, *group.first.results["stage_ends"]]):
+            for name in _GENERAL:
+                if values := [row[f"general/{name}"] for row in _where(rows, step=step)]:
+                    point = {"group": group.label, "measure": name, "stage": stage, "step": step}
+                    yield point | {"mean": fmean(values), "min": min(values), "max": max(values)}
+
+
+def _general(comparison: Comparison, rows: _Rows) -> Figure:
+    groups = comparison.groups
+    figure = Figure(figsize=(10.5, 3.6 + 0.1 * len(groups)), layout="constrained")
+    for axes, (name, title) in zip(figure.subplots(1, 2), _GENERAL.items(), strict=True):
+        for place, group in enumerate(groups):
+            if own := _where(rows, group=group.label, measure=name):
+                _curve(axes, own, place)
+        axes.set(title=title, xlabel="step", xticks=_distinct(rows, "step"))
+        axes.spines[["top", "right"]].set_visible(False)
+    keys = [Line2D([], [], markersize=4, **_style(place)) for place in range(len(groups))]
+    names = [_plain(group.label, 28) for group in groups]
+    figure.legend(keys, names, loc="outside lower center", ncols=5, frameon=False, fontsize=9)
+    return figure
+
 # %% ../../nbs/runs/charts.ipynb #90ecf5b2
 def _balance_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
     for group in comparison.summary["groups"]:
@@ -188,8 +216,9 @@ def _balance(comparison: Comparison, rows: _Rows) -> Figure:
     figure.legend(marks, names, loc="outside right upper", frameon=False, fontsize=9)
     return figure
 
-# %% ../../nbs/runs/charts.ipynb #a19e9938
+# %% ../../nbs/runs/charts.ipynb #2bcd898c
 CHARTS = {
+    "general": (_general_rows, _general),
     "curves": (_curve_rows, _curves),
     "stages": (_stage_rows, _stages),
     "retention": (_balance_rows, _balance),

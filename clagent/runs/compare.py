@@ -79,7 +79,7 @@ def _grouped(trials: Sequence[Trial]) -> tuple[list[list[Group]], list[str]]:
         groups.sort(key=lambda group: (not group.is_baseline, group.label))
     return sorted(comparisons, key=lambda groups: -len(groups[0].first.stream)), notes
 
-# %% ../../nbs/runs/compare.ipynb #8aa719dd
+# %% ../../nbs/runs/compare.ipynb #567016af
 def _nearest(group: Group, others: Iterable[Group]) -> Group | None:
     def distance(other: Group) -> tuple[bool, int]:
         return not other.is_baseline, len(differing(group.first.settings, other.first.settings))
@@ -102,7 +102,7 @@ def _measures(trial: Trial, references: Sequence[Group]) -> dict[str, float | No
     for j, reference in enumerate(references):
         alone = [reference.trials[trial.seed]] if trial.seed in reference.trials else reference.trials.values()
         gaps.append(trial.results["success"][j + 1][j] - fmean(each.results["success"][-1][0] for each in alone))
-    return trial.scores() | {"plasticity": fmean(gaps) if gaps else None} | trial.costs()
+    return trial.scores() | {"plasticity": fmean(gaps) if gaps else None} | trial.general() | trial.costs()
 
 # %% ../../nbs/runs/compare.ipynb #fe9f2bb3
 COSTS = "episodes", "tokens", "seconds", "stored_bytes"

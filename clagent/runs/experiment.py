@@ -48,12 +48,13 @@ def _baselines(plan: Plan) -> dict[str, list[float | None]]:
     size, scorers = plan.config.es_manager.test.env_groups, {"random": random_score, "heuristic": heuristic_score}
     return {key: [score(plan.tasks[tag], size) for tag in plan.columns] for key, score in scorers.items()}
 
-# %% ../../nbs/runs/experiment.ipynb #563047ef
+# %% ../../nbs/runs/experiment.ipynb #ff1f946c
 class _Experiment:
     def __init__(self, plan: Plan, run: RunFolder, on_step: Callable[[], None]) -> None:
         self.plan, self.run, self.on_step, self.trainer = plan, run, on_step, plan.config.trainer
         self.step, self._recent, self._diagnosed = 0, dict[str, list[dict[str, Any]]](), set[str]()
         self._started = self._saved = time.monotonic()
+        self._saving = 0.0  # seconds. A step's row is written before its checkpoint, so the next row has them
         self.agent = Agent(plan)
 
     def checkpoint(self, step: int) -> Path:
@@ -101,8 +102,11 @@ class _Experiment:
         row = row | (_validation(self.agent, tag) if validate else {})
         if test:
             _test(self.agent, self.run, self.step)
+            row |= self.agent.general_ability()
         now = time.monotonic()
-        self.run.log({"step": self.step, **row, "timing_s/testing": now - start, "timing_s/total": now - self._started})
+        row |= {"timing_s/testing": now - start, "timing_s/save_checkpoint": self._saving}
+        self.run.log({"step": self.step, **row, "timing_s/total": now - self._started})
+        self._saving = 0.0
         self.on_step()
 
     def _save(self, tag: str) -> None:
@@ -112,6 +116,7 @@ class _Experiment:
         for step in set(self._checkpoints()) - {0, self.step, *(stage.steps[-1] for stage in self.plan.stages)}:
             shutil.rmtree(self.checkpoint(step))
         self._saved = time.monotonic()
+        self._saving = self._saved - self._started - seconds
 
 # %% ../../nbs/runs/experiment.ipynb #e72b2ff4
 def conduct(plan: Plan, run: RunFolder, on_step: Callable[[], None] = lambda: None) -> None:

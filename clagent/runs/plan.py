@@ -5,20 +5,21 @@
 # %% auto #0
 __all__ = ['Plan', 'make_plan']
 
-# %% ../../nbs/runs/plan.ipynb #49cb683d
+# %% ../../nbs/runs/plan.ipynb #fe7c1c82
 import warnings
 from dataclasses import dataclass
 
 from ..continual.base import BaseCLMethod, make_method
 from ..continual.schedule import Stage, stages
 from ..core.config import Config
-from ..core.errors import ClagentWarning, unknown
+from ..core.errors import ClagentWarning, InputError, unknown
+from ..core.files import read_text
 from ..core.tables import read_table
 from ..envs.task import Task, make_tasks, reply_mode
 from ..memory.context import MEMORIES
 from ..policy.source import check_source, read_template
 
-# %% ../../nbs/runs/plan.ipynb #27bf6b10
+# %% ../../nbs/runs/plan.ipynb #c64db779
 @dataclass(frozen=True)
 class Plan:
     config: Config
@@ -26,6 +27,7 @@ class Plan:
     tasks: dict[str, Task]
     method: BaseCLMethod
     reply_mode: str
+    general_text: str | None = None
 
     @property
     def memory(self) -> str:
@@ -63,4 +65,7 @@ def make_plan(config: Config, ask_hub: bool = True) -> Plan:
     check_source("model_path", config.model_path, "config.json", ask_hub)
     if config.tokenizer_path:
         check_source("tokenizer_path", config.tokenizer_path, "tokenizer_config.json", ask_hub)
-    return Plan(config, schedule, tasks, method, mode)
+    text = read_text(path, 10_000_000) if (path := config.trainer.general_text) else None
+    if text is not None and len(text.split()) < 2:
+        raise InputError(f"trainer.general_text: {path} has no text to score.")
+    return Plan(config, schedule, tasks, method, mode, text)

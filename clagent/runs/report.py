@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['markdown', 'write_report']
 
-# %% ../../nbs/runs/report.ipynb #f42bb23c
+# %% ../../nbs/runs/report.ipynb #4f8922a6
 import csv
 import io
 import json
@@ -23,7 +23,7 @@ from ..core.schema import checked
 from .charts import CHARTS, charts
 from .compare import COSTS, Comparison, compare
 from .layers import host_layer
-from .trials import find_trials
+from .trials import GENERAL, find_trials
 
 # %% ../../nbs/runs/report.ipynb #895b4fd7
 _TEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
@@ -54,7 +54,7 @@ def _csv(rows: Sequence[Mapping[str, Any]]) -> str:
     writer.writerows([list(rows[0]), *(map(cell, row.values()) for row in rows)])
     return text.getvalue()
 
-# %% ../../nbs/runs/report.ipynb #ffd76687
+# %% ../../nbs/runs/report.ipynb #e2bc25f0
 _Table = list[list[str]]
 
 
@@ -63,13 +63,19 @@ def _cell(name: str, estimate: Mapping[str, Any], sign: str) -> str:
         return "–"
     if name in COSTS:
         return f"{mean:,.0f}"
-    return f"{mean:{sign}z.2f}" + ("" if estimate["high"] is None else f" ± {estimate['high'] - mean:.2f}")
+    digits = 3 if name == "kl_to_base" else 2
+    half = "" if estimate["high"] is None else f" ± {estimate['high'] - mean:.{digits}f}"
+    return f"{mean:{sign}z.{digits}f}{half}"
 
 
-def _table(entries: Mapping[str, Mapping[str, Any]], costs: bool, sign: str = "") -> _Table:
+def _kind(name: str) -> str:
+    return "costs" if name in COSTS else "general" if name in GENERAL else "success"
+
+
+def _table(entries: Mapping[str, Mapping[str, Any]], kind: str, sign: str = "") -> _Table:
     known = (name for each in entries.values() for name, value in each["measures"].items() if value["n"])
     order = list(next(iter(entries.values()))["measures"])
-    names = sorted({name for name in known if (name in COSTS) == costs}, key=order.index)
+    names = sorted({name for name in known if _kind(name) == kind}, key=order.index)
     rows = [
         [label, str(len(each["seeds"])), *(_cell(name, each["measures"][name], sign) for name in names)]
         for label, each in entries.items()
@@ -79,11 +85,13 @@ def _table(entries: Mapping[str, Mapping[str, Any]], costs: bool, sign: str = ""
 
 def _tables(summary: Mapping[str, Any]) -> Iterator[tuple[str, _Table]]:
     groups = {group["label"]: group for group in summary["groups"]}
-    yield "Test success: mean over seeds ± half its 95% interval", _table(groups, costs=False)
+    yield "Test success: mean over seeds ± half its 95% interval", _table(groups, "success")
     pairs = {f"{label} minus {gap['baseline']}": gap for label, each in groups.items() if (gap := each["difference"])}
     if pairs:
-        yield "Differences from the baseline, paired by seed", _table(pairs, costs=False, sign="+")
-    yield "Used by one run, on average", _table(groups, costs=True)
+        yield "Differences from the baseline, paired by seed", _table(pairs, "success", sign="+")
+    if any(each["measures"].get("perplexity", {}).get("n") for each in groups.values()):
+        yield "General ability at the end, on held-out text", _table(groups, "general")
+    yield "Used by one run, on average", _table(groups, "costs")
 
 
 def _title(summary: Mapping[str, Any]) -> str:
