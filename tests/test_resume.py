@@ -1,5 +1,9 @@
 """A run that is stopped and resumed is the run that was never stopped."""
 
+import errno
+import os
+from pathlib import Path
+
 import pytest
 
 import clagent
@@ -118,3 +122,25 @@ def test_a_run_resumes_from_another_working_folder(train, tiny, monkeypatch, tmp
         train("model_path=model", out="run")
     monkeypatch.chdir("run")
     assert clagent.resume(".").results["status"] == "complete"
+
+
+@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="finds a file by its descriptor")
+@pytest.mark.parametrize("first", ["actor/stack.safetensors", ".train_4.jsonl.partial"])
+def test_a_full_disk_says_so_and_keeps_the_last_checkpoint(first, train, tmp_path):
+    """The disk fills at the file `first`, and stays full unless the run gives back the space that it held."""
+    sync, full = os.fsync, []
+
+    def fsync(descriptor):
+        path = os.readlink(f"/proc/self/fd/{descriptor}")
+        if full or (path.endswith(first) and (tmp_path / "checkpoints" / "global_step_3").exists()):
+            full.append((tmp_path / ".reserve").exists())
+            if full[-1] or not full[0]:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        sync(descriptor)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(clagent.RunError, match=r"No space left|disk is full"):
+        patch.setattr(os, "fsync", fsync)
+        train(*SCHEDULE, "method=olora", out=tmp_path)
+    assert "resume" in clagent.load_run(tmp_path).results["error"]["message"]
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["global_step_3"]
+    assert_same(train(*SCHEDULE, "method=olora"), clagent.resume(tmp_path))

@@ -1,4 +1,4 @@
-"""One run is stopped in every way, and then finished."""
+"""One O-LoRA run is stopped in every way, and then ends as if it never had been."""
 
 import os
 import signal
@@ -8,15 +8,26 @@ import time
 
 import psutil
 import pytest
+from test_resume import assert_same
 
 import clagent
+from clagent.runs.folder import RunFolder
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-STOPS = {
-    "Ctrl-C": lambda command, kernel: os.killpg(command.pid, signal.SIGINT),  # a terminal signals the whole group
-    "SIGTERM": lambda command, kernel: command.terminate(),
-    "killed kernel": lambda command, kernel: kernel.kill(),
+WORDS = "method=troubled", "steps_per_task=3", "save_freq=2"  # checkpoints at 2, 3 (a boundary), 4 and 6
+STOPS = {  # in order; rollouts count from the start of each process
+    "Ctrl-C": ("rollout 3", lambda command, kernel: os.killpg(command.pid, signal.SIGINT)),  # as a terminal does
+    "SIGTERM": ("task 1", lambda command, kernel: command.terminate()),
+    "killed kernel": ("save", lambda command, kernel: kernel.kill()),
+    "kill -9": ("rollout 3", lambda command, kernel: command.kill()),
 }
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def stopped(words, home, place, stop):
@@ -33,11 +44,13 @@ def stopped(words, home, place, stop):
             (home / "waiting").unlink()
             stop(command, kernel)
             error = command.communicate(timeout=120)[1]
-            left = [child for child in children if child.is_running()]
+            left = [child for child in children if alive(child)]
         finally:
             for process in [command, *(child for child in children if child.is_running())]:
                 process.kill()
-    return {"exit": command.returncode, "stderr": error, "left": left, **clagent.load_run(home / "my run").results}
+    saved = sorted(path.name.removeprefix("global_step_") for path in (home / "my run" / "checkpoints").iterdir())
+    status = clagent.load_run(home / "my run").results["status"]
+    return {"exit": command.returncode, "stderr": error, "left": left, "saved": saved, "status": status}
 
 
 @pytest.fixture(scope="module")
@@ -47,27 +60,32 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def endings(cli, blank, small, toys, home):
-    """The first stop comes between two tasks. The others come early in a resumed run, which is cheaper."""
-    words = ["run", blank, *small, "tasks=[Colours,Animals]", "method=troubled", "--out", "my run"]
-    found = {}
-    for name, stop in STOPS.items():
-        found[name] = stopped([*cli.command, *words, f"plugins=[{toys}]"], home, "start" if found else "task 1", stop)
+    words, found = ["run", blank, *small, "tasks=[Colours,Animals]", *WORDS, "--out", "my run"], {}
+    for name, (place, stop) in STOPS.items():
+        found[name] = stopped([*cli.command, *words, f"plugins=[{toys}]"], home, place, stop)
         words = ["resume", "my run"]
     return found
 
 
 @pytest.mark.parametrize(
-    ("name", "status", "advice"),
+    ("name", "code", "status", "saved", "advice"),
     [
-        ("Ctrl-C", "interrupted", "clagent resume '"),
-        ("SIGTERM", "interrupted", "clagent resume '"),
-        ("killed kernel", "failed", "kernel ended early"),
+        ("Ctrl-C", 1, "interrupted", ["2"], "clagent resume '"),
+        ("SIGTERM", 1, "interrupted", ["3"], "clagent resume '"),
+        ("killed kernel", 1, "failed", [".partial", "3"], "kernel ended early"),
+        ("kill -9", -9, "running", ["3", "4"], "Run folder"),
     ],
 )
-def test_a_stop_is_recorded_and_leaves_no_process(endings, name, status, advice):
+def test_a_stop_is_recorded_and_leaves_no_process(endings, name, code, status, saved, advice):
     ending = endings[name]
-    assert (ending["exit"], ending["status"], ending["steps"], ending["left"]) == (1, status, [0, 2], [])
+    assert (ending["exit"], ending["status"], ending["saved"], ending["left"]) == (code, status, saved, [])
     assert advice in ending["stderr"] and "Traceback" not in ending["stderr"]
+
+
+def test_a_second_process_is_turned_away(endings, cli, toys, home):
+    with RunFolder(home / "my run").locked():
+        done = cli("resume", home / "my run", f"plugins=[{toys}]")
+    assert done.returncode == 2 and "Another process is working" in done.stderr
 
 
 def test_resume_runs_no_plug_in_unasked(endings, cli, home):
@@ -75,12 +93,11 @@ def test_resume_runs_no_plug_in_unasked(endings, cli, home):
     assert done.returncode == 2 and "If you trust them" in done.stderr
 
 
-def test_a_fault_is_exit_1_and_resume_then_finishes(endings, cli, toys, home):
+def test_a_fault_is_exit_1_and_resume_then_gives_the_unbroken_run(endings, cli, toys, home, train):
     words = "resume", home / "my run", f"plugins=[{toys}]"
     failed = cli(*words, env={"TROUBLE": "fail at start"})
     assert failed.returncode == 1 and "ZeroDivisionError: a fault in the plug-in" in failed.stderr
     assert "Traceback" not in failed.stderr
     done, run = cli(*words), clagent.load_run(home / "my run")
     assert done.returncode == 0 and "after Animals" in done.stdout, done.stderr
-    assert (run.results["status"], run.results["error"]) == ("complete", None)
-    assert [row["step"] for row in run.rows()] == [0, 1, 2, 3, 4]
+    assert_same(train(*WORDS), run)

@@ -2,6 +2,8 @@
 
 import json
 import re
+import sys
+import threading
 import warnings
 from pathlib import Path
 
@@ -267,3 +269,12 @@ def test_lean_warns_where_it_has_no_sandbox(monkeypatch):
     monkeypatch.setattr("clagent.envs.lean.landlock_version", lambda: 0)
     with pytest.warns(clagent.ClagentWarning, match="no sandbox"):
         clagent.make_env("Lean")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs an interval timer")
+def test_check_env_names_a_step_that_never_returns(monkeypatch):
+    env = clagent.make_env("MiniBandit")
+    monkeypatch.setattr(type(env), "step", lambda self, action: threading.Event().wait(60))
+    monkeypatch.setattr("clagent.envs.check._SECONDS", 0.2)
+    with pytest.raises(clagent.InputError, match=r"did not return within 0\.2 seconds"):
+        clagent.check_env(env)

@@ -4,7 +4,8 @@ import os
 import time
 from pathlib import Path
 
-from clagent import BaseCLMethod, Env, register_cl_method, register_env
+from clagent import Env, register_cl_method, register_env
+from clagent.continual.base import METHODS
 
 
 @register_env("Colours")
@@ -57,8 +58,8 @@ class Tagged(Colours):
 
 
 @register_cl_method("troubled")
-class Troubled(BaseCLMethod):
-    """Goes wrong where the variable TROUBLE says. A wait begins by writing the process's id to the file `waiting`."""
+class Troubled(METHODS["olora"]):
+    """O-LoRA, going wrong where the variable TROUBLE says. A wait begins by writing the process's id to `waiting`."""
 
     def __init__(self, config):
         super().__init__(config)
@@ -66,6 +67,14 @@ class Troubled(BaseCLMethod):
 
     def on_task_start(self, task_idx, task_name, checkpoint_path=None):
         self._trouble(f"task {task_idx}")
+
+    def on_rollout(self, task_name, episodes):
+        self.rollouts = getattr(self, "rollouts", 0) + 1
+        self._trouble(f"rollout {self.rollouts}")
+
+    def state_dict(self):  # asked for when a checkpoint is half written
+        self._trouble("save")
+        return super().state_dict()
 
     def _trouble(self, place):
         if os.environ.get("TROUBLE") == f"fail at {place}":

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['check_plan', 'checked_plan', 'prepare', 'train', 'resume']
 
-# %% ../../nbs/runs/api.ipynb #e7b9fc0b
+# %% ../../nbs/runs/api.ipynb #ae3732cc
+import errno
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -26,6 +27,20 @@ from .progress import Progress
 from .run import Run, load_run
 from .saved import branch, check_branch
 from .tracking import check_trackers, tracked
+
+# %% ../../nbs/runs/api.ipynb #575a982b
+@contextmanager
+def _room_to_report(run: RunFolder) -> Iterator[None]:
+    reserve = run.folder / ".reserve"
+    try:
+        reserve.write_bytes(os.urandom(1 << 18))  # zeros would take no space on a disk that compresses
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise RunError("The disk is full. The last checkpoint is whole: free some space, and resume.") from error
+    finally:
+        reserve.unlink(missing_ok=True)
 
 # %% ../../nbs/runs/api.ipynb #19c2cda4
 @contextmanager
@@ -55,7 +70,7 @@ def _accounted(run: RunFolder) -> Iterator[None]:
             raise
         run.record(status="complete")
 
-# %% ../../nbs/runs/api.ipynb #9475e6d0
+# %% ../../nbs/runs/api.ipynb #bc8ab847
 def _record_host(run: RunFolder, config: Config) -> None:
     "A run that is resumed elsewhere, or with other versions, keeps the earlier record too."
     host, results = describe_host(config), run.results
@@ -68,7 +83,7 @@ def _carry_out(run: RunFolder, progress: bool) -> Run:
     with run.locked():
         if run.results["status"] == "complete":
             return Run(run.folder)
-        with _accounted(run):
+        with _accounted(run), _room_to_report(run):
             plan = make_plan(run.config)
             check_trackers(plan.config)
             select_gpus(plan.config)

@@ -53,7 +53,7 @@ def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
-# %% ../../nbs/runs/checkpoint.ipynb #3927fdbb
+# %% ../../nbs/runs/checkpoint.ipynb #e390755f
 def save_checkpoint(
     folder: Path, learner: LocalLearner, method: BaseCLMethod, memory: Memory, notes: Mapping[str, Any]
 ) -> None:
@@ -82,7 +82,7 @@ def save_checkpoint(
         partial.rename(folder)
     except (OSError, SafetensorError) as error:
         raise RunError(
-            f"The checkpoint {folder} could not be written ({error}). Earlier ones are untouched."
+            f"The checkpoint {folder} could not be written ({error}). The run can be resumed from any earlier one."
         ) from error
     finally:
         if partial.exists():

@@ -208,7 +208,7 @@ def _parser() -> argparse.ArgumentParser:
         tasks.add_argument(f"--{column}", metavar="COLUMN", help=f"the {column} column, if its name is not a usual one")
     return parser
 
-# %% ../../nbs/runs/cli.ipynb #60f59aca
+# %% ../../nbs/runs/cli.ipynb #863f6c7c
 def _complain(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
@@ -232,6 +232,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, InputError) else 1
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:  # a full disk, say
+        _complain(f"clagent: {error}")
+        return 1
     except KeyboardInterrupt:
         _complain("clagent: Interrupted.")
         return 1

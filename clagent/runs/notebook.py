@@ -76,7 +76,7 @@ def _stop(kernels: list[AsyncKernelManager], run: RunFolder, waited: float) -> N
     elif process is not None and run.results["status"] == "running":
         process.send_signal(signal.SIGINT)
 
-# %% ../../nbs/runs/notebook.ipynb #d5cfc1b4
+# %% ../../nbs/runs/notebook.ipynb #236c313b
 def _watch(run: RunFolder, plugins: Sequence[str]) -> tuple[BaseException | None, bool]:
     "Execute the notebook. Returns what papermill raised, and whether the user stopped it."
     kernels: list[AsyncKernelManager] = []
@@ -101,7 +101,8 @@ def execute(run: RunFolder, plugins: Sequence[str] = ()) -> None:
         run.record(status="running", error=None)
     failure, stopped = _watch(run, plugins)
     if run.results["status"] == "running" or (stopped and run.results["status"] == "failed"):
-        cause = f"The notebook's kernel ended early, perhaps for lack of memory: {failure!r}"
+        died = f"The notebook's kernel ended early, perhaps for lack of memory: {failure!r}"
+        cause = f"The notebook could not be written: {failure}" if isinstance(failure, OSError) else died
         with run.locked():
             run.record(
                 status="interrupted" if stopped else "failed",
