@@ -5,46 +5,20 @@ Finished runs are kept and not repeated, and an unfinished one is continued.
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import psutil
+from experiments import TIMED, experiments
 
 import clagent
 from clagent.runs.compose import load_config
-
-
-def experiments() -> dict[str, list[list[str]]]:
-    """The words after `clagent run`, for each run of each experiment."""
-    critic = [
-        "tasks=[MiniFrozenLake]",
-        "steps_per_task=25",
-        "algorithm.adv_estimator=gae",
-        "agent_proxy.reward_normalization.method=identity",
-        "es_manager.train.group_size=16",
-        "actor_rollout_ref.actor.entropy_coeff=0.2",
-        "actor_rollout_ref.rollout.state_filter_share=1",
-    ]
-    one_thread = ["quickstart", "system.threads=1"]  # only the first run is timed; these can run side by side
-    found = {
-        "quickstart": [["quickstart"], *([*one_thread, f"seed={seed}"] for seed in (1, 2))],
-        "critic": [[*one_thread, *critic]],
-    }
-    if data := os.environ.get("CLAGENT_TEST_DATA"):
-        found["tables"] = [[*one_thread, *_tables(Path(data, "text_stream"))]]
-    return found
-
-
-def _tables(folder: Path) -> list[str]:
-    words = ["tasks=[AGNews,DBpedia]", "steps_per_task=25", "es_manager.test.env_groups=64", "trainer.test_freq=0"]
-    for tag in "AGNews", "DBpedia":
-        train, test = (json.dumps(str(folder / f"{tag.lower()}_{part}.json")) for part in ("train", "test"))
-        words += [f"custom_envs.{tag}={{env_type:Table,env_config:{{path:{train},test_path:{test},max_question_chars:120}}}}"]
-    return words
+from clagent.runs.report import markdown, write_report
 
 
 def _resident(process: psutil.Process) -> int:
@@ -54,58 +28,88 @@ def _resident(process: psutil.Process) -> int:
         return 0
 
 
-def measure(words: list[str], folder: Path) -> dict[str, float]:
-    """Finish the run in `folder`. Its wall time and the peak memory of all its processes, if it ran in one go."""
-    record = folder / "cost.json"
+def finish(folder: Path, words: list[str]) -> None:
+    """Take the run in `folder` to its end. If that is in one go, keep its wall time and its processes' peak memory."""
+    command = [sys.executable, "-m", "clagent"]
     if not folder.exists():
+        threads = [] if folder.name in TIMED else ["system.threads=1", "trainer.logger=[]"]
         start, peak = time.monotonic(), 0
-        with psutil.Popen([sys.executable, "-m", "clagent", "run", *words, "--out", str(folder)]) as process:
+        with psutil.Popen([*command, "run", *words, *threads, "--out", str(folder)]) as process:
             while process.poll() is None:
                 peak = max(peak, _resident(process))
                 time.sleep(0.5)
         if process.returncode:
             raise subprocess.CalledProcessError(process.returncode, process.args)
-        record.write_text(json.dumps({"seconds": time.monotonic() - start, "peak_gb": peak / 1e9}))
+        (folder / "cost.json").write_text(json.dumps({"seconds": time.monotonic() - start, "peak_gb": peak / 1e9}))
     elif clagent.load_run(folder).results["status"] != "complete":
-        subprocess.run([sys.executable, "-m", "clagent", "resume", str(folder)], check=True)
+        subprocess.run([*command, "resume", str(folder)], check=True)
+
+
+def _cost(run: clagent.Run) -> dict[str, float]:
+    record = run.folder / "cost.json"
     return dict(json.loads(record.read_text())) if record.exists() else {}
 
 
-def table(run: clagent.Run, cost: dict[str, float]) -> pd.DataFrame:
-    """One row for each task of a run."""
-    results, stages = run.results, range(len(run.results["tasks"]))
-    columns = {
-        "seed": run.config.seed,
-        "task": results["tasks"],
-        **{key: results[key] for key in ("problems", "random", "heuristic")},
-        "untrained": results["success"][0],
-        "before_own_stage": [results["success"][stage][stage] for stage in stages],
-        "after_own_stage": [results["success"][stage + 1][stage] for stage in stages],
-        "final": results["success"][-1],
-    }
-    return pd.DataFrame(columns | cost)
+def _scores(run: clagent.Run) -> list[dict[str, Any]]:
+    results, table = run.results, run.results["success"]
+    return [
+        {"seed": run.config.seed, "task": tag}
+        | {key: results[key][j] for key in ("problems", "random", "heuristic")}
+        | {"untrained": table[0][j], "before_own_stage": table[j][j], "after_own_stage": table[j + 1][j]}
+        | {"final": table[-1][j], "threads": run.config.system.threads or psutil.cpu_count(logical=False)}
+        | _cost(run)
+        for j, tag in enumerate(results["tasks"])
+    ]
+
+
+def _validation(run: clagent.Run) -> list[dict[str, Any]]:
+    scores = {tag: run.rows()[-1][f"val-env/{tag}/success"] for tag in run.results["tasks"]}
+    _, method, value = run.folder.name.split("_")
+    return [{"method": method, "value": value, **scores, "average": sum(scores.values()) / len(scores)}]
+
+
+def _footprint(run: clagent.Run) -> list[dict[str, Any]]:
+    metrics = run.metrics
+    saves = metrics["timing_s/save_checkpoint"][lambda seconds: seconds > 0]
+    saving = saves.sum() + saves.max()  # no row follows the last checkpoint, so it is taken to be as slow as any
+    row = {"steps": metrics["step"].max(), "checkpoints": len(saves) + 1, "checkpoint_seconds": saving}
+    return [row | {"checkpoint_share": saving / metrics["timing_s/total"].max()} | _cost(run)]
+
+
+TABLES = {"quickstart": _scores, "critic": _scores, "tables": _scores, "tuning": _validation, "footprint": _footprint}
+
+
+def collect(name: str, folders: list[Path], figures: Path) -> str:
+    """Write the experiment's table or report, and return it as text."""
+    if name not in TABLES:
+        return markdown(write_report(folders, figures / name), pictures=False)
+    runs = [clagent.load_run(folder) for folder in folders]
+    rows = pd.DataFrame([row for run in runs for row in TABLES[name](run)]).round(3)
+    rows.to_csv(figures / f"{name}.csv", index=False)
+    if name == "quickstart":
+        runs[0].plot().savefig(figures / "quickstart_seed0.png", dpi=110)
+        curves = runs[0].metrics.filter(regex="^step$|^task$|/success$")
+        curves.round(3).to_csv(figures / "quickstart_seed0.csv", index=False)
+    return rows.to_string(index=False)
 
 
 def main() -> None:
     known, system = experiments(), load_config().system
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(known)}; `tables` needs CLAGENT_TEST_DATA")
-    names = parser.parse_args().names or list(known)
-    if stray := set(names) - set(known):
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(known)}; those on tables need CLAGENT_TEST_DATA")
+    parser.add_argument("--jobs", type=int, default=2, help="runs side by side, each with one thread and 2 GB")
+    args = parser.parse_args()
+    if stray := set(args.names) - set(known):
         parser.error(f"no such experiment here: {', '.join(stray)}")
     figures = Path(system.figures_dir)
     figures.mkdir(parents=True, exist_ok=True)
-    for name in names:
-        folders = [Path(system.runs_dir, f"{name}_{index}") for index in range(len(known[name]))]
-        costs = [measure(words, folder) for words, folder in zip(known[name], folders, strict=True)]
-        runs = [clagent.load_run(folder) for folder in folders]
-        rows = pd.concat(table(run, cost) for run, cost in zip(runs, costs, strict=True))
-        rows.round(3).to_csv(figures / f"{name}.csv", index=False)
-        print(rows.drop(columns="seed").groupby("task", sort=False).mean().round(2).to_string())
-        if name == "quickstart":
-            runs[0].plot().savefig(figures / "quickstart_seed0.png", dpi=110)
-            curves = runs[0].metrics.filter(regex="^step$|^task$|/success$")
-            curves.round(3).to_csv(figures / "quickstart_seed0.csv", index=False)
+    for name in args.names or known:
+        runs = {Path(system.runs_dir, "reproduce", folder): words for folder, words in known[name].items()}
+        for folder in (folder for folder in runs if folder.name in TIMED):
+            finish(folder, runs[folder])
+        with ThreadPoolExecutor(args.jobs) as pool:
+            list(pool.map(finish, runs, runs.values()))
+        print(collect(name, list(runs), figures))
 
 
 if __name__ == "__main__":

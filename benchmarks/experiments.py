@@ -1,0 +1,70 @@
+"""The runs behind the manual's learning figures: for each experiment, the words after `clagent run`, by folder name."""
+
+import json
+import os
+from pathlib import Path
+
+Runs = dict[str, list[str]]
+METHOD = "continual_learning.method"
+TIMED = "quickstart_olora_0", "conflict_baseline_0"  # these get the whole machine, and the others one thread each
+
+# Every method that has a setting gets three values of its main one, judged on the validation problems of one more seed.
+TUNING = {
+    "olora": (f"{METHOD}.lambda_ortho", ["0.0005", "0.005", "0.5"]),
+    "ewc": (f"{METHOD}.lambda_ewc", ["0.01", "0.1", "1"]),
+    "rehearsal": (f"{METHOD}.lambda_rehearsal", ["0.3", "1", "3"]),
+    "inflora": (f"{METHOD}.protected_energy", ["0.9", "0.99", "0.999"]),
+    "replay": ("experience_replay.example_selection", ["random", "recent", "similar"]),
+}
+
+
+def _seeded(name: str, *words: str) -> Runs:
+    return {f"{name}_{seed}": [*words, f"seed={seed}"] for seed in range(3)}
+
+
+def _methods(name: str, words: list[str], methods: str) -> Runs:
+    each = (_seeded(f"{name}_{method}", *words, f"method={method}") for method in methods.split())
+    return {folder: run for runs in each for folder, run in runs.items()}
+
+
+def _tables(folder: Path, *tags: str) -> list[str]:
+    words = ["text_stream", f"tasks=[{','.join(tags)}]"]
+    for tag in tags:
+        train, test = (json.dumps(str(folder / f"{tag.lower()}_{part}.json")) for part in ("train", "test"))
+        settings = f"path:{train},test_path:{test},max_question_chars:120"
+        words += [f"custom_envs.{tag}={{env_type:Table,env_config:{{{settings}}}}}"]
+    return words
+
+
+def experiments() -> dict[str, Runs]:
+    critic = [
+        "quickstart",
+        "tasks=[MiniFrozenLake]",
+        "steps_per_task=25",
+        "algorithm.adv_estimator=gae",
+        "agent_proxy.reward_normalization.method=identity",
+        "es_manager.train.group_size=16",
+        "actor_rollout_ref.actor.entropy_coeff=0.2",
+        "actor_rollout_ref.rollout.state_filter_share=1",
+    ]
+    untested = ["conflict", "seed=100", "es_manager.test.env_groups=1", "trainer.general_tokens=0", "test_freq=1000"]
+    found = {
+        "quickstart": _methods("quickstart", ["quickstart"], "olora"),
+        "critic": {"critic": critic},
+        "tuning": {
+            f"tuning_{method}_{value}": [*untested, "es_manager.val.env_groups=64", f"method={method}", f"{key}={value}"]
+            for method, (key, values) in TUNING.items()
+            for value in values
+        },
+        "conflict": _methods("conflict", ["conflict"], "baseline isolated rehearsal olora inclora inflora ewc mix replay")
+        | _seeded("conflict_rank16", "conflict", "lora.rank=16", "lora.alpha=32")
+        | _seeded("conflict_A_alone", "conflict", "tasks=[ConflictA]")
+        | _seeded("conflict_B_alone", "conflict", "tasks=[ConflictB]"),
+        "methods": _methods("quickstart", ["quickstart"], "olora baseline mix replay"),
+    }
+    if data := os.environ.get("CLAGENT_TEST_DATA"):
+        folder = Path(data, "text_stream")
+        found["tables"] = {"tables": _tables(folder, "AGNews", "DBpedia")}
+        stream = _tables(folder, "DBpedia", "Amazon", "AGNews")
+        found["text_stream"] = _methods("text", stream, "baseline inclora olora mix")
+    return found
