@@ -60,7 +60,7 @@ def test_replay_changes_no_weight_and_keeps_only_training_episodes(train):
     assert not any(weight.any() for key, weight in stack(run, 6).items() if "lora_B" in key)
     assert [row["train/buffer_size"] for row in run.rows()[1:]] == [2, 3, 3, 5, 6, 6]
     assert [row["step"] for row in run.rows() if "val-env/Colours/success" in row] == [0, 1, 4]
-    buffer = json.loads((run.folder / "checkpoints/global_step_6/state.json").read_text())["memory"]["buffer"]
+    buffer = json.loads((run.folder / "checkpoints/global_step_6/actor/state.json").read_text())["memory"]["buffer"]
     for experience in buffer:
         env = clagent.make_env(experience["task"])
         assert {env.split(seed) for seed in range(80) if env.identify(seed) == experience["start"]} == {"train"}

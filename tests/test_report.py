@@ -72,7 +72,7 @@ def test_plasticity_is_measured_against_the_single_task_runs(reported):
 
 def test_each_figure_is_beside_its_numbers(reported):
     names = reported.report["comparisons"][0]["figures"]
-    assert names == ["curves_1", "stages_1", "retention_1", "overlap_1"]
+    assert names == ["general_1", "curves_1", "stages_1", "retention_1", "overlap_1"]
     for name in names:
         assert (reported.out / f"{name}.png").read_bytes().startswith(b"\x89PNG")
         assert (reported.out / f"{name}.pdf").read_bytes().startswith(b"%PDF")

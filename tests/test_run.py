@@ -31,7 +31,7 @@ def note(line):
         print(line, file=log)
 
 sys.addaudithook(audit)
-note("guarding " + ("the kernel" if "ipykernel_launcher" in sys.orig_argv else "another process"))
+note("guarding " + ("the kernel" if "ipykernel" in sys.orig_argv else "another process"))
 """
 ODD = "mes essais é {0} {x"
 

@@ -27,10 +27,10 @@ from clagent import BaseCLMethod, register_cl_method
 class Spy(BaseCLMethod):
     def __init__(self, config):  # called before PyTorch is imported, which keeps the tests short
         super().__init__(config)
-        if "ipykernel_launcher" in sys.orig_argv and os.environ["TROUBLE"] == "wait":
+        if "ipykernel" in sys.orig_argv and os.environ["TROUBLE"] == "wait":
             Path(f"{config['name']} waits on {os.environ['CUDA_VISIBLE_DEVICES']}").touch()
             time.sleep(300)
-        if "ipykernel_launcher" in sys.orig_argv and os.environ["TROUBLE"] == config["name"]:
+        if "ipykernel" in sys.orig_argv and os.environ["TROUBLE"] == config["name"]:
             raise ZeroDivisionError("a fault in the plug-in")
 """
 

@@ -53,7 +53,7 @@ def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
-# %% ../../nbs/runs/checkpoint.ipynb #e390755f
+# %% ../../nbs/runs/checkpoint.ipynb #2aad1e18
 def save_checkpoint(
     folder: Path, learner: LocalLearner, method: BaseCLMethod, memory: Memory, notes: Mapping[str, Any]
 ) -> None:
@@ -68,7 +68,7 @@ def save_checkpoint(
         for name, tensors in _parts(learner, method).items():
             path = partial / f"{name}.safetensors"
             save_file({key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}, path)
-        (partial / "state.json").write_text(_state(method, memory))
+        (partial / "actor" / "state.json").write_text(_state(method, memory))
         files = sorted(filter(Path.is_file, partial.rglob("*")))
         digests = {path.relative_to(partial).as_posix(): _digest(path) for path in files}
         layout = {"ranks": list(adapters.ranks.values()), "active": adapters.active, "sides": adapters.sides}
@@ -88,7 +88,7 @@ def save_checkpoint(
         if partial.exists():
             shutil.rmtree(partial)
 
-# %% ../../nbs/runs/checkpoint.ipynb #33d68b1a
+# %% ../../nbs/runs/checkpoint.ipynb #7970be8a
 def load_checkpoint(folder: Path, learner: LocalLearner, method: BaseCLMethod, memory: Memory) -> dict[str, Any]:
     "Bring a new `learner`, `method` and `memory` to the state in `folder`, and return its metadata."
     metadata, adapters, parts = read_record(folder / "metadata.json"), learner.policy.adapters, {}
@@ -112,7 +112,7 @@ def load_checkpoint(folder: Path, learner: LocalLearner, method: BaseCLMethod, m
     adapters.assign(parts["actor/stack"])
     learner.optimiser.load(parts["actor/optimizer"])
     learner.reference.weights = parts["actor/reference"]
-    state = json.loads((folder / "state.json").read_text())
+    state = json.loads((folder / "actor" / "state.json").read_text())
     method.load_state_dict(state["method"] | parts["actor/method"])
     memory.load_state_dict(state["memory"])
     if learner.critic:

@@ -26,7 +26,7 @@ from ..core.errors import InputError, RunError, printable
 from .folder import RunFolder
 from .progress import Progress
 
-# %% ../../nbs/runs/notebook.ipynb #847e72d8
+# %% ../../nbs/runs/notebook.ipynb #06b9a4c5
 def _template() -> Path:
     "The notebook: inside an installed package, or beside the package in a checkout."
     package, name = Path(str(files("clagent"))), "experiments/continual_learning.ipynb"
@@ -41,7 +41,8 @@ def _papermill(run: RunFolder, plugins: Sequence[str], kernels: list[AsyncKernel
 
         @property
         def kernel_spec(self) -> KernelSpec:
-            command = [sys.executable, "-P", "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+            # With -P, ipykernel_launcher would drop a PYTHONPATH that is the working folder.
+            command = [sys.executable, "-P", "-m", "ipykernel", "-f", "{connection_file}"]
             # A normal shutdown interrupts the kernel, which may log that as an error.
             return KernelSpec(argv=[*command, "--log-level=CRITICAL"], language="python")
 

@@ -21,7 +21,7 @@ from ..core.errors import InputError
 from .run import Run, load_run
 from .saved import checkpoints, essentials
 
-# %% ../../nbs/runs/trials.ipynb #4859ea50
+# %% ../../nbs/runs/trials.ipynb #42fb3b94
 _SCORES = "final_average", "forgetting", "backward_transfer", "forward_transfer"
 GENERAL = "perplexity", "base_perplexity", "kl_to_base"
 
@@ -65,7 +65,7 @@ class Trial:
             return None
         trains = any(key.startswith("actor/") for row in self.rows for key in row)
         adapters = ["actor/stack.safetensors"] if trains or self.results.get("warm_start") else []
-        files = (self.checkpoint / name for name in [*adapters, "actor/method.safetensors", "state.json"])
+        files = (self.checkpoint / name for name in [*adapters, "actor/method.safetensors", "actor/state.json"])
         return sum(path.stat().st_size for path in files if path.exists())
 
 # %% ../../nbs/runs/trials.ipynb #724354b3
