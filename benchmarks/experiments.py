@@ -57,7 +57,7 @@ def experiments() -> dict[str, Runs]:
             for value in values
         },
         "conflict": _methods("conflict", ["conflict"], "baseline isolated rehearsal olora inclora inflora ewc mix replay")
-        | _seeded("conflict_rank16", "conflict", "lora.rank=16", "lora.alpha=32")
+        | _seeded("conflict_rank16", "conflict", "lora.rank=16", "lora.alpha=64")
         | _seeded("conflict_A_alone", "conflict", "tasks=[ConflictA]")
         | _seeded("conflict_B_alone", "conflict", "tasks=[ConflictB]"),
         "methods": _methods("quickstart", ["quickstart"], "olora baseline mix replay"),
