@@ -60,7 +60,7 @@ def _head(
         )
     return [decision for _, taken in items for decision, _ in taken], torch.cat(parts)
 
-# %% ../../nbs/rl/scoring.ipynb #826351d5
+# %% ../../nbs/rl/scoring.ipynb #6602f4fe
 @dataclass(frozen=True)
 class Forward:
     "One pass over some samples. Their decisions are numbered in order."
@@ -79,7 +79,7 @@ class Forward:
 
     def distributions(self) -> list[Tensor]:
         "For each decision, the log-probabilities of all the tokens that were allowed."
-        found = {}
+        found: dict[int, Tensor] = {}
         for (free, temperature), points in self.points.items():
             allowed = None if free else [tokens or () for _, tokens in points]
             logp = log_distribution(self.policy.model, self.states[[node for node, _ in points]], allowed, temperature)

@@ -71,12 +71,12 @@ def _stage(results: Mapping[str, Any], step: int) -> tuple[int, str]:
     index = min(bisect_left(results["stage_ends"], step), len(results["stage_ends"]) - 1)
     return index, re.sub(r"\W", "_", Path(results["tasks"][index]).stem.lower())
 
-# %% ../../nbs/runs/tracking.ipynb #12629b11
+# %% ../../nbs/runs/tracking.ipynb #6b0d5153
 class _WandB:
     def __init__(self, run: Run) -> None:
         self._run, self._results, self._path = run, run.results, run.folder / "wandb" / "sent.json"
         self._path.parent.mkdir(exist_ok=True)
-        fresh = {"id": secrets.token_hex(6), "timestamp": f"{datetime.now():%Y%m%d_%H%M%S}", "step": -1}
+        fresh: dict[str, Any] = {"id": secrets.token_hex(6), "timestamp": f"{datetime.now():%Y%m%d_%H%M%S}", "step": -1}
         fresh["project"] = os.environ.get("WANDB_PROJECT") or run.config.trainer.project_name
         self._sent: dict[str, Any] = (
             json.loads(self._path.read_text(encoding="utf-8")) if self._path.exists() else fresh
