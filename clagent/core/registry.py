@@ -5,17 +5,19 @@
 # %% auto #0
 __all__ = ['Registry', 'load_plugins']
 
-# %% ../../nbs/core/registry.ipynb #3f8b8b5c
+# %% ../../nbs/core/registry.ipynb #4d1aae67
 import hashlib
 import importlib
+import importlib.machinery
 import importlib.util
 import pkgutil
 import sys
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+from .cells import plugin_cells
 from .errors import InputError, unknown
 
 # %% ../../nbs/core/registry.ipynb #3362db2c
@@ -49,9 +51,9 @@ class Registry(Generic[_T]):
             raise unknown(self.kind, name, self._entries)
         return self._entries[name]
 
-# %% ../../nbs/core/registry.ipynb #356e5ecf
+# %% ../../nbs/core/registry.ipynb #8df5fd27
 def load_plugins(paths: Iterable[str]) -> None:
-    "Run each Python file as a module, once for each version of its text."
+    "Run each Python file or notebook as a module, once for each version of its text."
     for path in (Path(name).expanduser().resolve() for name in paths):
         if not path.is_file():
             raise InputError(f"The plug-in {path} does not exist.")
@@ -59,20 +61,24 @@ def load_plugins(paths: Iterable[str]) -> None:
         if name in sys.modules:
             continue
         spec = importlib.util.spec_from_file_location(name, path)
-        if spec is None or spec.loader is None:
-            raise InputError(f"The plug-in {path} is not a .py file.")
+        parts: dict[str, Any] = {"": path.read_bytes()}  # by where each stands in the file
+        if path.suffix == ".ipynb":
+            spec = importlib.machinery.ModuleSpec(name, None)
+            parts = {f" of cell {number}": code for number, code in plugin_cells(path)}
+        if spec is None:
+            raise InputError(f"The plug-in {path} is neither a .py file nor a notebook.")
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # it may import the files beside it
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        try:
-            exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))  # noqa: S102
-        except Exception as error:
-            del sys.modules[name]
-            raise InputError(
-                f"The plug-in {path} failed{_line(error, path)}: {type(error).__name__}: {error}"
-            ) from error
+        for place, code in parts.items():
+            try:
+                exec(compile(code, f"{path}{place}", "exec", dont_inherit=True), vars(module))  # noqa: S102
+            except Exception as error:
+                del sys.modules[name]
+                raise InputError(f"The plug-in {path} failed{_cause(error, path, place)}") from error
 
 
-def _line(error: Exception, path: Path) -> str:
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-    return f" at line {lines[-1]}" if lines else ""
+def _cause(error: Exception, path: Path, place: str) -> str:
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == f"{path}{place}"]
+    advice = ". Mark the cells that it needs with `#| export`." if place and isinstance(error, NameError) else ""
+    return (f" at line {lines[-1]}{place}" if lines else "") + f": {type(error).__name__}: {error}{advice}"
