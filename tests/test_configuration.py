@@ -11,7 +11,10 @@ import yaml
 
 from clagent.continual.schedule import stages
 from clagent.core.config import Config
+from clagent.envs.task import make_tasks
 from clagent.runs.cli import main
+from clagent.runs.plan import make_plan
+from clagent.runs.saved import essentials
 
 BAD = {
     "sed=1": "Did you mean 'seed'",
@@ -166,6 +169,64 @@ def test_settings_ini_sets_defaults_and_the_command_line_overrides_them(dry_run,
     (tmp_path / "below").mkdir()
     monkeypatch.chdir("below")
     assert dry_run().system.runs_dir == str(tmp_path / "mine")
+
+
+FULL_SIZE = {
+    "lora.rank": 64,
+    "lora.alpha": 64,
+    "lora.target_modules": "all-linear",
+    "trainer.test_freq": 10,
+    "trainer.val_before_train": True,
+    "agent_proxy.enable_think": True,
+    "es_manager.train.env_groups": 8,
+    "es_manager.train.group_size": 16,
+    "es_manager.val.env_groups": 32,
+    "es_manager.val.group_size": 16,
+    "experience_replay.buffer_size": 20,
+    "experience_replay.val_frequency": 5,
+    "experience_replay.max_examples_in_prompt": 3,
+}
+
+
+@pytest.mark.parametrize(
+    ("preset", "method", "ends"),
+    [
+        ("continual_learning", {"name": "baseline"}, [100, 200, 300]),
+        ("continual_learning_olora", {"name": "olora", "lambda_ortho": 0.5, "lambda_l2": 0}, [100, 200, 300]),
+        ("experience_replay", {"name": "replay"}, [10]),
+        ("mix_training", {"name": "mix"}, [100, 200, 300]),
+    ],
+)
+def test_a_full_size_preset_has_the_defaults_of_cl_agent(dry_run, preset, method, ends):
+    plan = make_plan(config := dry_run(preset), ask_hub=False)
+    assert FULL_SIZE.items() <= essentials(config).items() and method.items() <= plan.method.config.items()
+    assert (config.trainer.save_freq, config.trainer.logger) == (100, ["console"])
+    assert [stage.steps[-1] for stage in plan.stages] == ends
+
+
+def test_the_grid_games_have_five_turns_of_two_actions(dry_run):
+    for task in list(make_tasks(dry_run("continual_learning")).values())[1:]:
+        env = task.make()
+        env.reset(0)
+        assert (task.budget(env), task.per_turn) == ((10, 5), 2)
+
+
+@pytest.mark.parametrize(
+    ("preset", "variable", "key", "value"),
+    [
+        ("continual_learning", "TASK_ORDER=210", "continual_learning.task_order", "210"),
+        ("continual_learning_olora", "LAMBDA_ORTHO=0.3", "continual_learning.method.lambda_ortho", 0.3),
+        ("continual_learning_olora", "LAMBDA_L2=1e-2", "continual_learning.method.lambda_l2", 0.01),
+        ("experience_replay", "ENV_TAG=CoordSokoban", "tasks", ["CoordSokoban"]),
+        ("experience_replay", "BUFFER_SIZE=7", "experience_replay.buffer_size", 7),
+        ("mix_training", "TOTAL_STEPS=30", "trainer.total_training_steps", 30),
+        ("continual_learning", "TOTAL_STEPS=30", "continual_learning.steps_per_task", None),
+        ("mix_training", "TEST_FREQ=3", "trainer.test_freq", 3),
+    ],
+)
+def test_a_full_size_preset_honours_a_variable(dry_run, monkeypatch, preset, variable, key, value):
+    monkeypatch.setenv(*variable.split("="))
+    assert essentials(dry_run(preset))[key] == value
 
 
 def test_the_command_line_overrides_a_variable(dry_run, monkeypatch):

@@ -1,12 +1,17 @@
 """Each method, through the whole loop, does the thing that it is named for."""
 
 import json
+from contextlib import nullcontext
+from unittest import mock
 
+import nbformat
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import clagent
+from clagent.policy.model import Policy
+from clagent.policy.trunk import Trunk
 
 
 def stack(run, step):
@@ -55,6 +60,23 @@ def test_mix_goes_round_and_is_tested_at_the_same_steps(train):
     assert "after step 3" in repr(run)
 
 
+def test_every_task_of_a_mixed_run_is_current(train):
+    run = train("method=mix", "test_freq=2", "trainer.val_tasks=current", "eval_tasks=[Opposite]")
+    validated = {key.split("/")[1] for key in run.rows()[2] if key.startswith("val-env/")}
+    assert validated == {"Colours", "Animals"}
+
+
+@pytest.mark.parametrize("method", ["rehearsal", "ewc"])
+def test_reusing_the_frozen_trunk_changes_no_update(method, train):
+    words = f"method={method}", "lora.top_layers=1", "actor_rollout_ref.actor.optim.name=sgd", "test_freq=0"
+    with mock.patch.object(Trunk, "replaced", autospec=True, side_effect=Trunk.replaced) as replaced:
+        reused = train(*words)
+    with mock.patch.object(Policy, "reusing", return_value=nullcontext()):
+        plain = train(*words)
+    assert replaced.call_count > 4 and drift(plain, 2, 4) > 1e-8  # once at loading, and in each step
+    torch.testing.assert_close(stack(reused, 4), stack(plain, 4), atol=1e-6, rtol=1e-4)
+
+
 def test_replay_changes_no_weight_and_keeps_only_training_episodes(train):
     run = train("method=replay", "buffer_size=3", "val_frequency=2", "test_freq=0", "steps_per_task=3")
     assert not any(weight.any() for key, weight in stack(run, 6).items() if "lora_B" in key)
@@ -73,6 +95,12 @@ def test_a_warm_start_comes_before_the_first_test(train):
     cold, warm = train(*words), train(*words, "warm_start={steps:40,lr:0.01}")
     assert warm.results["success"][0][0] > cold.results["success"][0][0] + 0.2
     assert "warm start" in repr(warm)
+
+
+def test_a_warm_start_learns_from_the_episodes_that_a_run_saved(train):
+    saved = train("tasks=[Colours]").folder / "episodes" / "train_2.jsonl"
+    first = train("tasks=[Colours]", "warm_start={steps:10,lr:0.01}", f"warm_start.source={saved}").rows()[0]
+    assert first["warm_start/last_loss"] < first["warm_start/first_loss"]
 
 
 def test_a_warm_start_needs_a_solver(train):
@@ -104,7 +132,41 @@ def test_a_method_in_the_shape_of_cl_agents_gets_its_calls(train):
     ]
 
 
-@pytest.mark.parametrize("preset", ["experience_replay", "mix_training", "conflict", "conflict_stream"])
+NOTEBOOK = [
+    "%matplotlib inline\nimport clagent",
+    "#| export\nSTRENGTH = 0.5",
+    "raise SystemExit('an experiment')",
+    """@clagent.register_cl_method("decay")
+class Decay(clagent.BaseCLMethod):
+    def penalty(self):
+        return {"decay": STRENGTH * sum(weight.square().sum() for weight in self.adapters.trainable().values())}
+
+raise SystemExit("a trial of it")""",
+    "!clagent sweep conflict plugins=[mine.ipynb] method=baseline,decay",
+]
+
+
+def test_a_method_in_a_notebook_works_in_a_sweep(cli, blank, small, tmp_path):
+    cells = [nbformat.v4.new_code_cell(source) for source in NOTEBOOK]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "mine.ipynb")
+    words = "tasks=[MiniBandit]", "plugins=[mine.ipynb]", "method=decay", "test_freq=0"
+    done = cli("sweep", blank, *small, *words, "--out", "out", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert clagent.load_run(tmp_path / "out" / "run").rows()[-1]["cl/decay_loss"] > 0
+
+
+@pytest.mark.parametrize("preset", ["continual_learning", "continual_learning_olora", "mix_training"])
+def test_a_full_size_preset_logs_the_metrics_of_cl_agent(preset, train, small, tmp_path):
+    words = [word for word in small if not word.startswith(("algorithm", "agent_proxy"))]
+    words += ["steps_per_task=1", "actor_rollout_ref.rollout.response_length=2", "agent_proxy.max_turn=1"]
+    with pytest.warns(clagent.ClagentWarning, match="actions to win"):
+        run = clagent.train(preset, [*words, "trainer.logger=[]"], tmp_path)
+    names = "actor/loss critic/loss kl_divergence val-env/Bandit/success val-env/CoordSokoban/reward timing_s/step"
+    names += " timing_s/rollout timing_s/update perf/tokens_per_second perf/samples_per_second"
+    assert run.results["steps"] == [0, 1, 2, 3] and set(names.split()) <= run.rows()[-1].keys()
+
+
+@pytest.mark.parametrize("preset", ["experience_replay", "conflict", "conflict_stream", "text_stream"])
 def test_a_preset_runs(preset, train, small, tmp_path):
     run = clagent.train(preset, [*small, "steps_per_task=1", "trainer.logger=[]"], tmp_path)
     assert run.results["status"] == "complete" and run.results["steps"] == list(range(len(run.results["tasks"]) + 1))

@@ -52,7 +52,7 @@ def test_no_reply_raises(task, tmp_path_factory, script, think):
         assert episode.turns and math.isfinite(episode.reward)
         assert all(len(turn.actions) <= 3 and (turn.actions or turn.reward == -0.1) for turn in episode.turns)
     (run.folder / "episodes").mkdir(parents=True, exist_ok=True)
-    run.save_episodes("test", 0, episodes)
+    run.save_episodes("test", 0, episodes, CHAT.decode)
     lines = (run.folder / "episodes" / "test_0.jsonl").read_text().splitlines()
     assert [json.loads(line)["turns"][0]["reply"] for line in lines] == [e.turns[0].reply for e in episodes]
 

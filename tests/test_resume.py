@@ -76,6 +76,8 @@ def test_a_resumed_run_does_not_exit_having_trained_nothing(runs):
     "words",
     [
         *(f"method={method}" for method in ("mix", "inclora", "isolated", "ewc", "rehearsal", "inflora")),
+        "method=noisy",
+        "tasks=[Hopeless,Hopeless]",  # warned of at step 5, from the steps before two of the stops
         "method=replay val_frequency=1",
         "method=olora memory=replay example_selection=similar",
         "tasks=[MiniBandit,MiniFrozenLake] warm_start.steps=2",

@@ -1,6 +1,7 @@
 """What can be done with a saved run: eval, export, RESUME_CHECKPOINT and the viewer."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -105,4 +106,17 @@ def test_the_viewer_shows_a_real_run_as_text(train):
     page = clagent.show_episodes(run, "Tagged", limit=2)._repr_html_()
     assert page.count("<details") == 2 and page.count("<tr>") == 2 * (1 + 3)
     assert "&lt;answer&gt;" in page and "<answer>" not in page
+    assert all(f">{column}</th>" in page for column in ("board", "prompt", "reply", "reward"))
     assert repr(clagent.show_episodes(run.folder, split="train")).startswith("10 train episodes of step 1")
+
+
+def test_the_viewer_shows_the_board_and_the_whole_prompt(train):
+    run = train("method=replay", "tasks=[Colours]", "agent_proxy.turn_notes=true", "max_examples_in_prompt=2")
+    shown = repr(clagent.show_episodes(run, limit=1))
+    assert re.search(r"board +\d+ (red|blue)\n  prompt ", shown) and shown.count("(From a won episode)") == 2
+
+
+def test_a_branch_may_take_up_replay(run, train):
+    with pytest.warns(clagent.ClagentWarning, match="had another memory"):
+        branch = train("method=olora", f"resume_checkpoint={run.folder}/checkpoints/global_step_2", "memory=replay")
+    assert [row["step"] for row in branch.rows() if row.get("train/buffer_size")] == [3, 4]

@@ -101,3 +101,4 @@ def test_a_fault_is_exit_1_and_resume_then_gives_the_unbroken_run(endings, cli, 
     done, run = cli(*words), clagent.load_run(home / "my run")
     assert done.returncode == 0 and "after Animals" in done.stdout, done.stderr
     assert_same(train(*WORDS), run)
+    assert [row["step"] for row in run.rows() if row.get("cl/ortho_loss")] == [4, 5, 6]

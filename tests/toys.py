@@ -1,10 +1,11 @@
 """A plug-in with tasks that a tiny model learns, or fails to learn, in a few steps."""
 
 import os
+import random
 import time
 from pathlib import Path
 
-from clagent import Env, register_cl_method, register_env
+from clagent import BaseCLMethod, Env, register_cl_method, register_env
 from clagent.continual.base import METHODS
 
 
@@ -57,6 +58,18 @@ class Tagged(Colours):
         return text, float(action == "Up"), False, {"success": False, "valid": True}
 
 
+@register_cl_method("noisy")
+class Noisy(BaseCLMethod):
+    """Draws from every global generator."""
+
+    def penalty(self):
+        import numpy as np
+        import torch
+
+        scale = random.random() + np.random.random()
+        return {"noise": scale * sum((torch.randn_like(w) * w).sum() for w in self.adapters.trainable().values())}
+
+
 @register_cl_method("troubled")
 class Troubled(METHODS["olora"]):
     """O-LoRA, going wrong where the variable TROUBLE says. A wait begins by writing the process's id to `waiting`."""
@@ -66,15 +79,16 @@ class Troubled(METHODS["olora"]):
         self._trouble("start")
 
     def on_task_start(self, task_idx, task_name, checkpoint_path=None):
+        super().on_task_start(task_idx, task_name, checkpoint_path)
         self._trouble(f"task {task_idx}")
 
     def on_rollout(self, task_name, episodes):
         self.rollouts = getattr(self, "rollouts", 0) + 1
         self._trouble(f"rollout {self.rollouts}")
 
-    def state_dict(self):  # asked for when a checkpoint is half written
+    def get_cl_loss_config(self):  # asked for when a checkpoint has its tensors, and no metadata yet
         self._trouble("save")
-        return super().state_dict()
+        return super().get_cl_loss_config()
 
     def _trouble(self, place):
         if os.environ.get("TROUBLE") == f"fail at {place}":

@@ -186,7 +186,7 @@ class Algorithm(Settings):
     def has_critic(self) -> bool:
         return self.adv_estimator in ("gae", "bi_level_gae")
 
-# %% ../../nbs/core/config.ipynb #59667e02
+# %% ../../nbs/core/config.ipynb #626877c8
 class Method(Settings):
     model_config = ConfigDict(extra="allow")
     name: str = "baseline"
@@ -215,7 +215,7 @@ class Trainer(Settings):
     val_before_train: bool = True
     "Whether to validate at step 0."
     val_tasks: Literal["all", "current"] = "all"
-    "Which tasks validation covers."
+    "Which tasks validation covers. In a mixed run, every task of the stream is current."
     save_freq: Annotated[int, Field(ge=-1, strict=True)] = 100
     "Save a checkpoint every so many steps. The end of a stage always has one."
     save_seconds: _Positive = 600
@@ -281,7 +281,7 @@ class System(Settings):
     figures_dir: str = "figures"
     "Where figures that compare runs go."
 
-# %% ../../nbs/core/config.ipynb #7418988c
+# %% ../../nbs/core/config.ipynb #2b35c2d0
 class Config(Settings):
     "A whole run."
 
@@ -300,7 +300,7 @@ class Config(Settings):
     memory: str = "full"
     "What a prompt holds: `full` history, a `window` of it, the `current` state, or `replay` examples too."
     plugins: list[str] = Field(default_factory=list)
-    "Python files that register environments and methods."
+    "Python files or notebooks that register environments and methods."
     sampler: Literal["local"] = "local"
     "What generates replies."
     learner: Literal["local"] = "local"

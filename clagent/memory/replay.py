@@ -28,7 +28,7 @@ def _terms(text: str) -> frozenset[str | tuple[str, str]]:
 def _similarity(first: str, second: str) -> float:
     return len(_terms(first) & _terms(second)) / max(1, len(_terms(first) | _terms(second)))
 
-# %% ../../nbs/memory/replay.ipynb #2b8a8a26
+# %% ../../nbs/memory/replay.ipynb #e7a68182
 class _Experience(TypedDict):
     task: str
     start: str
@@ -80,7 +80,7 @@ class _Replay(Memory):
         return {"buffer": self._buffer}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._buffer = state["buffer"]
+        self._buffer = state.get("buffer", [])  # the checkpoint may be of a run with another memory
 
 
 MEMORIES.add("replay", _Replay)

@@ -5,15 +5,21 @@
 # %% auto #0
 __all__ = ['conduct']
 
-# %% ../../nbs/runs/experiment.ipynb #0658150b
+# %% ../../nbs/runs/experiment.ipynb #59132796
+import random
 import shutil
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 from ..core.errors import ClagentWarning, RunError
+from ..core.seeds import derive_seed
 from ..eval.scores import heuristic_score, random_score
 from ..eval.transfer import transfer_metrics
 from .agent import Agent
@@ -21,10 +27,11 @@ from .folder import RunFolder
 from .health import WINDOW, diagnose
 from .plan import Plan
 
-# %% ../../nbs/runs/experiment.ipynb #6ca1cb8b
+# %% ../../nbs/runs/experiment.ipynb #39f6c730
 def _validation(agent: Agent, current: str) -> dict[str, float]:
     metrics, plan = dict[str, float](), agent.plan
-    for tag in plan.tasks if plan.config.trainer.val_tasks == "all" else [current]:
+    in_training = dict.fromkeys(plan.stages[0].rotation or [current])
+    for tag in plan.tasks if plan.config.trainer.val_tasks == "all" else in_training:
         score = agent.score(tag, "val")
         metrics |= {f"val-env/{tag}/success": score.success, f"val-env/{tag}/reward": score.reward}
     return metrics
@@ -32,7 +39,8 @@ def _validation(agent: Agent, current: str) -> dict[str, float]:
 
 def _test(agent: Agent, run: RunFolder, step: int) -> None:
     scores, results = {tag: agent.score(tag, "test") for tag in agent.plan.tasks}, run.results
-    run.save_episodes("test", step, [episode for score in scores.values() for episode in score.episodes])
+    episodes = [episode for score in scores.values() for episode in score.episodes]
+    run.save_episodes("test", step, episodes, agent.learner.policy.chat.decode)
     for tag, score in scores.items():
         if any(episode.overflow for episode in score.episodes):
             notice = f"Test episodes of {tag} that did not fit max_model_len count as failures."
@@ -48,7 +56,7 @@ def _baselines(plan: Plan) -> dict[str, list[float | None]]:
     size, scorers = plan.config.es_manager.test.env_groups, {"random": random_score, "heuristic": heuristic_score}
     return {key: [score(plan.tasks[tag], size) for tag in plan.columns] for key, score in scorers.items()}
 
-# %% ../../nbs/runs/experiment.ipynb #ff1f946c
+# %% ../../nbs/runs/experiment.ipynb #694f9723
 class _Experiment:
     def __init__(self, plan: Plan, run: RunFolder, on_step: Callable[[], None]) -> None:
         self.plan, self.run, self.on_step, self.trainer = plan, run, on_step, plan.config.trainer
@@ -71,6 +79,8 @@ class _Experiment:
             self.step, self._started = metadata["step"], self._started - metadata["seconds"]
             self.run.rewind(self.step)
             self.run.record(**{key: metadata["results"][key] for key in ("steps", "success", "intervals")})
+            for row in self.run.rows()[1:]:
+                self._watch(row)
             return
         self.run.rewind(-1)
         self.run.record(steps=[], success=[], intervals=[], **_baselines(self.plan))
@@ -87,15 +97,19 @@ class _Experiment:
         episodes, metrics = self.agent.train(tag, self.step)
         validate = memory.update(episodes) or (trainer.test_freq > 0 and (last or self.step % trainer.test_freq == 0))
         row = {"task": tag, "cl/current_task_idx": index, **metrics, **memory.metrics()}
-        self._recent[tag] = [*self._recent.get(tag, []), row][-WINDOW:]
-        if self.plan.method.trains and tag not in self._diagnosed and (advice := diagnose(self._recent[tag])):
-            self._diagnosed.add(tag)
-            warnings.warn(f"Step {self.step}: {advice}", ClagentWarning, stacklevel=1)
+        self._watch({"step": self.step, **row})
         self._finish_step(row, tag, validate, last)
         due = trainer.save_freq > 0 and self.step % trainer.save_freq == 0
         if last or due or time.monotonic() - self._saved > trainer.save_seconds:
-            self.run.save_episodes("train", self.step, episodes)
+            self.run.save_episodes("train", self.step, episodes, self.agent.learner.policy.chat.decode)
             self._save(tag)
+
+    def _watch(self, row: dict[str, Any]) -> None:
+        tag = row["task"]
+        self._recent[tag] = [*self._recent.get(tag, []), row][-WINDOW:]
+        if self.plan.method.trains and tag not in self._diagnosed and (advice := diagnose(self._recent[tag])):
+            self._diagnosed.add(tag)
+            warnings.warn(f"Step {row['step']}: {advice}", ClagentWarning, stacklevel=1)
 
     def _finish_step(self, row: dict[str, Any], tag: str, validate: bool, test: bool) -> None:
         start = time.monotonic()
@@ -118,20 +132,39 @@ class _Experiment:
         self._saved = time.monotonic()
         self._saving = self._saved - self._started - seconds
 
-# %% ../../nbs/runs/experiment.ipynb #e72b2ff4
+# %% ../../nbs/runs/experiment.ipynb #8f9228a3
+@contextmanager
+def _seeded(*address: int | str) -> Iterator[None]:
+    seed, python, numpy = derive_seed("global", *address), random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
+        try:
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            torch.manual_seed(seed)
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+
+# %% ../../nbs/runs/experiment.ipynb #bca8181d
 def conduct(plan: Plan, run: RunFolder, on_step: Callable[[], None] = lambda: None) -> None:
     "Take `run` from wherever it is to its end."
-    experiment, method = _Experiment(plan, run, on_step), plan.method
+    experiment, method, seed = _Experiment(plan, run, on_step), plan.method, plan.config.seed
     try:
-        experiment.begin()
+        with _seeded(seed):
+            experiment.begin()
         for index, stage in enumerate(plan.stages):
             if experiment.step < stage.steps[0] and (index == 0 or not method.interleaved):
-                method.on_task_start(index, stage.task, str(experiment.checkpoint(experiment.step)) if index else None)
+                previous = str(experiment.checkpoint(experiment.step)) if index else None
+                with _seeded(seed, "start", index):
+                    method.on_task_start(index, stage.task, previous)
                 experiment.agent.learner.start_task()
             while experiment.step < stage.steps[-1]:
-                experiment.train(index)
+                with _seeded(seed, experiment.step):
+                    experiment.train(index)
             if experiment.step == stage.steps[-1] and (stage is plan.stages[-1] or not method.interleaved):
-                method.on_task_end(index, stage.task, str(experiment.checkpoint(experiment.step)))
+                with _seeded(seed, "end", index):
+                    method.on_task_end(index, stage.task, str(experiment.checkpoint(experiment.step)))
     except RunError as error:
         raise RunError(f"Stopped at step {experiment.step}: {error}") from error
     run.record(**transfer_metrics(run.results["success"], len(plan.stages), not method.interleaved))

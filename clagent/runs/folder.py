@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['RunFolder', 'blank_results', 'check_free', 'create_run']
 
-# %% ../../nbs/runs/folder.ipynb #89a551a8
+# %% ../../nbs/runs/folder.ipynb #772a65fb
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
-from itertools import count
+from functools import lru_cache
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,12 @@ from filelock import FileLock, Timeout
 
 from ..core.errors import InputError
 from ..core.files import write_text
-from ..core.records import Episode
+from ..core.records import Episode, Tokens
 from .compose import as_yaml
 from .plan import Plan
 from .run import FORMAT, Run
 
-# %% ../../nbs/runs/folder.ipynb #f89a3c76
+# %% ../../nbs/runs/folder.ipynb #7e26e8e8
 class RunFolder(Run):
     "A run, as its own process sees it."
 
@@ -59,14 +60,27 @@ class RunFolder(Run):
             self.folder / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in self.rows() if row["step"] <= step)
         )
 
-    def save_episodes(self, split: str, step: int, episodes: Sequence[Episode]) -> None:
-        write_text(self.folder / "episodes" / f"{split}_{step}.jsonl", "".join(map(_episode_line, episodes)))
+    def save_episodes(
+        self, split: str, step: int, episodes: Sequence[Episode], decode: Callable[[Tokens], str]
+    ) -> None:
+        decode = lru_cache(maxsize=256)(decode)  # a group has the same prompt many times
+        lines = (_episode_line(episode, decode) for episode in episodes)
+        write_text(self.folder / "episodes" / f"{split}_{step}.jsonl", "".join(lines))
+
+# %% ../../nbs/runs/folder.ipynb #b43ad812
+def _abridged(prompt: str, previous: str) -> str:
+    lines = prompt.splitlines(keepends=True)
+    pairs = zip(lines, previous.splitlines(keepends=True), strict=False)
+    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    return "[as before]\n" * bool(shared) + "".join(lines[shared:])
 
 
-def _episode_line(episode: Episode) -> str:
+def _episode_line(episode: Episode, decode: Callable[[Tokens], str]) -> str:
+    prompts = [decode(turn.sample.prompt) if turn.sample else turn.message for turn in episode.turns]
     turns = [
-        {key: getattr(turn, key) for key in ("message", "reply", "actions", "reward", "valid")}
-        for turn in episode.turns
+        {key: getattr(turn, key) for key in ("observation", "message", "reply", "actions", "reward", "valid")}
+        | {"prompt": _abridged(prompt, previous)}
+        for turn, prompt, previous in zip(episode.turns, prompts, ["", *prompts], strict=False)
     ]
     return json.dumps(vars(episode) | {"turns": turns}) + "\n"
 

@@ -17,7 +17,7 @@ from typing import Any
 from ..core.errors import InputError, printable, unknown
 from .run import Run, load_run
 
-# %% ../../nbs/runs/viewer.ipynb #61646dc9
+# %% ../../nbs/runs/viewer.ipynb #0a931a13
 def _heading(episode: Mapping[str, Any]) -> str:
     reward, outcome = sum(turn["reward"] for turn in episode["turns"]), "success" if episode["success"] else "failure"
     cut = ", cut short by max_model_len" * episode["overflow"]
@@ -25,13 +25,12 @@ def _heading(episode: Mapping[str, Any]) -> str:
 
 
 def _turns(episode: Mapping[str, Any]) -> Iterator[dict[str, str]]:
-    "The cells of each turn. The board has a column of its own where the prompt is more than the board."
-    board = any(turn.get("observation", turn["message"]) != turn["message"] for turn in episode["turns"])
+    "The cells of each turn. One that was saved with only its message shows that."
     for number, turn in enumerate(episode["turns"], 1):
         yield {
             "turn": str(number),
-            **({"board": turn["observation"]} if board else {}),
-            "prompt": turn["message"],
+            "board": turn.get("observation", ""),
+            "prompt": turn.get("prompt", turn["message"]),
             "reply": turn["reply"],
             "actions": "\n".join([*turn["actions"], *["(invalid)"] * (not turn["valid"])]),
             "reward": f"{turn['reward']:g}",
