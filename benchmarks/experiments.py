@@ -6,7 +6,7 @@ from pathlib import Path
 
 Runs = dict[str, list[str]]
 METHOD = "continual_learning.method"
-TIMED = "quickstart_olora_0", "conflict_baseline_0"  # these get the whole machine, and the others one thread each
+TIMED = ("quickstart_olora_0",)  # it gets the whole machine, and the others one thread each
 
 # Every method that has a setting gets three values of its main one, judged on the validation problems of one more seed.
 TUNING = {
@@ -48,23 +48,37 @@ def experiments() -> dict[str, Runs]:
         "actor_rollout_ref.rollout.state_filter_share=1",
     ]
     untested = ["conflict", "seed=100", "es_manager.test.env_groups=1", "trainer.general_tokens=0", "test_freq=1000"]
+    quickstart = _methods("quickstart", ["quickstart"], "olora")
     found = {
-        "quickstart": _methods("quickstart", ["quickstart"], "olora"),
+        "quickstart": quickstart,
         "critic": {"critic": critic},
         "tuning": {
-            f"tuning_{method}_{value}": [*untested, "es_manager.val.env_groups=64", f"method={method}", f"{key}={value}"]
+            f"tuning_{method}_{value}": [
+                *untested,
+                "es_manager.val.env_groups=64",
+                f"method={method}",
+                f"{key}={value}",
+            ]
             for method, (key, values) in TUNING.items()
             for value in values
         },
-        "conflict": _methods("conflict", ["conflict"], "baseline isolated rehearsal olora inclora inflora ewc mix replay")
+        "conflict": _methods(
+            "conflict", ["conflict"], "baseline isolated rehearsal olora inclora inflora ewc mix replay"
+        )
         | _seeded("conflict_rank16", "conflict", "lora.rank=16", "lora.alpha=64")
         | _seeded("conflict_A_alone", "conflict", "tasks=[ConflictA]")
         | _seeded("conflict_B_alone", "conflict", "tasks=[ConflictB]"),
-        "methods": _methods("quickstart", ["quickstart"], "olora baseline mix replay"),
+        "methods": quickstart
+        | _methods("quickstart", ["quickstart", "test_freq=1000"], "baseline replay")
+        | _methods("quickstart", ["quickstart", "test_freq=1000", "trainer.val_tasks=all"], "mix"),
+        "footprint": {
+            f"footprint_{n}": ["conflict", "method=olora", f"steps_per_task={{ConflictA:{25 * n},ConflictB:{50 * n}}}"]
+            for n in (1, 10)
+        },
     }
     if data := os.environ.get("CLAGENT_TEST_DATA"):
         folder = Path(data, "text_stream")
-        found["tables"] = {"tables": _tables(folder, "AGNews", "DBpedia")}
+        found["tables"] = {"tables": [*_tables(folder, "AGNews", "DBpedia"), "steps_per_task={AGNews:40,DBpedia:15}"]}
         stream = _tables(folder, "DBpedia", "Amazon", "AGNews")
         found["text_stream"] = _methods("text", stream, "baseline inclora olora mix")
     return found

@@ -8,7 +8,7 @@ import json
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -28,21 +28,28 @@ def _resident(process: psutil.Process) -> int:
         return 0
 
 
+def _measure(folder: Path, words: list[str]) -> None:
+    """Run the command as a user would, and keep its wall time and the peak memory of its processes."""
+    start, peak = time.monotonic(), 0
+    with psutil.Popen([sys.executable, "-m", "clagent", "run", *words, "--out", str(folder)]) as process:
+        while process.poll() is None:
+            peak = max(peak, _resident(process))
+            time.sleep(0.5)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, process.args)
+    (folder / "cost.json").write_text(json.dumps({"seconds": time.monotonic() - start, "peak_gb": peak / 1e9}))
+
+
 def finish(folder: Path, words: list[str]) -> None:
-    """Take the run in `folder` to its end. If that is in one go, keep its wall time and its processes' peak memory."""
-    command = [sys.executable, "-m", "clagent"]
-    if not folder.exists():
-        threads = [] if folder.name in TIMED else ["system.threads=1", "trainer.logger=[]"]
-        start, peak = time.monotonic(), 0
-        with psutil.Popen([*command, "run", *words, *threads, "--out", str(folder)]) as process:
-            while process.poll() is None:
-                peak = max(peak, _resident(process))
-                time.sleep(0.5)
-        if process.returncode:
-            raise subprocess.CalledProcessError(process.returncode, process.args)
-        (folder / "cost.json").write_text(json.dumps({"seconds": time.monotonic() - start, "peak_gb": peak / 1e9}))
-    elif clagent.load_run(folder).results["status"] != "complete":
-        subprocess.run([*command, "resume", str(folder)], check=True)
+    """Take the run in `folder` to its end."""
+    words = words if folder.name in TIMED else [*words, "system.threads=1", "trainer.logger=[]"]
+    if folder.exists():
+        clagent.resume(folder)
+    elif folder.name in TIMED or folder.name.startswith("footprint"):
+        _measure(folder, words)
+    else:
+        clagent.train(words[0], words[1:], folder)
+    print(f"Finished {folder}", flush=True)
 
 
 def _cost(run: clagent.Run) -> dict[str, float]:
@@ -107,7 +114,7 @@ def main() -> None:
         runs = {Path(system.runs_dir, "reproduce", folder): words for folder, words in known[name].items()}
         for folder in (folder for folder in runs if folder.name in TIMED):
             finish(folder, runs[folder])
-        with ThreadPoolExecutor(args.jobs) as pool:
+        with ProcessPoolExecutor(args.jobs) as pool:
             list(pool.map(finish, runs, runs.values()))
         print(collect(name, list(runs), figures))
 

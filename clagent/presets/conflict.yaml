@@ -11,5 +11,5 @@ actor_rollout_ref:
   rollout: {state_filter_share: 1}
 continual_learning:
   method: {name: baseline}
-  steps_per_task: {ConflictA: 15, ConflictB: 50, default: 30}
-trainer: {test_freq: 30, val_tasks: all}
+  steps_per_task: {ConflictA: 25, ConflictB: 50, default: 30}
+trainer: {test_freq: 25, val_tasks: all}
