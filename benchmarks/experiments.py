@@ -12,7 +12,7 @@ TIMED = ("quickstart_olora_0",)  # it gets the whole machine, and the others one
 TUNING = {
     "olora": (f"{METHOD}.lambda_ortho", ["0.0005", "0.005", "0.5"]),
     "ewc": (f"{METHOD}.lambda_ewc", ["0.01", "0.1", "1"]),
-    "rehearsal": (f"{METHOD}.lambda_rehearsal", ["0.3", "1", "3"]),
+    "rehearsal": (f"{METHOD}.lambda_rehearsal", ["0.1", "0.5", "2.5"]),
     "inflora": (f"{METHOD}.protected_energy", ["0.9", "0.99", "0.999"]),
     "replay": ("experience_replay.example_selection", ["random", "recent", "similar"]),
 }
@@ -72,7 +72,7 @@ def experiments() -> dict[str, Runs]:
         | _methods("quickstart", ["quickstart", "test_freq=1000"], "baseline replay")
         | _methods("quickstart", ["quickstart", "test_freq=1000", "trainer.val_tasks=all"], "mix"),
         "footprint": {
-            f"footprint_{n}": ["conflict", "method=olora", f"steps_per_task={{ConflictA:{25 * n},ConflictB:{50 * n}}}"]
+            f"footprint_{n}": ["conflict", "method=olora", f"steps_per_task={{ConflictA:{20 * n},ConflictB:{40 * n}}}"]
             for n in (1, 10)
         },
     }

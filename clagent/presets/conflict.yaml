@@ -3,6 +3,7 @@ defaults: [quickstart]
 tasks: [ConflictA, ConflictB]
 lora: {alpha: 32}
 es_manager:
+  train: {env_groups: 12}
   test: {env_groups: 64}
 actor_rollout_ref:
   actor:
@@ -11,5 +12,5 @@ actor_rollout_ref:
   rollout: {state_filter_share: 1}
 continual_learning:
   method: {name: baseline}
-  steps_per_task: {ConflictA: 25, ConflictB: 50, default: 30}
-trainer: {test_freq: 25, val_tasks: all}
+  steps_per_task: {ConflictA: 20, ConflictB: 40, default: 30}
+trainer: {test_freq: 20, val_tasks: all}

@@ -1,7 +1,7 @@
 # A stream of label tables, for a CPU: clagent run text_stream 'tasks=[a.csv,b.csv]'. Tuned on validation problems.
 defaults: [conflict]
 es_manager:
-  train: {group_size: 48}
+  train: {env_groups: 6, group_size: 48}
   test: {env_groups: 48}
 actor_rollout_ref:
   actor:
