@@ -47,30 +47,27 @@ def experiments() -> dict[str, Runs]:
         "actor_rollout_ref.actor.entropy_coeff=0.2",
         "actor_rollout_ref.rollout.state_filter_share=1",
     ]
-    untested = ["conflict", "seed=100", "es_manager.test.env_groups=1", "trainer.general_tokens=0", "test_freq=1000"]
+    untested = ["es_manager.test.env_groups=1", "trainer.general_tokens=0", "es_manager.val.env_groups=64"]
+    tuning = ["conflict", "seed=100", "test_freq=1000", *untested]
     quickstart = _methods("quickstart", ["quickstart"], "olora")
+    controls = _methods("conflict", ["conflict"], "baseline inclora olora")
     found = {
         "quickstart": quickstart,
         "critic": {"critic": critic},
         "tuning": {
-            f"tuning_{method}_{value}": [
-                *untested,
-                "es_manager.val.env_groups=64",
-                f"method={method}",
-                f"{key}={value}",
-            ]
+            f"tuning_{method}_{value}": [*tuning, f"method={method}", f"{key}={value}"]
             for method, (key, values) in TUNING.items()
             for value in values
         },
-        "conflict": _methods(
-            "conflict", ["conflict"], "baseline isolated rehearsal olora inclora inflora ewc mix replay"
-        )
-        | _seeded("conflict_rank16", "conflict", "lora.rank=16", "lora.alpha=64")
+        "conflict": controls
+        | _methods("conflict", ["conflict"], "isolated rehearsal inflora ewc mix replay")
         | _seeded("conflict_A_alone", "conflict", "tasks=[ConflictA]")
         | _seeded("conflict_B_alone", "conflict", "tasks=[ConflictB]"),
-        "methods": quickstart
-        | _methods("quickstart", ["quickstart", "test_freq=1000"], "baseline replay")
-        | _methods("quickstart", ["quickstart", "test_freq=1000", "trainer.val_tasks=all"], "mix"),
+        "conflict_lambda": controls
+        | _seeded("conflict_rank16", "conflict", "lora.rank=16", "lora.alpha=64")
+        | _seeded("conflict_lambda_a", "conflict", "method=olora", "lambda_ortho=0.0005")
+        | _seeded("conflict_lambda_b", "conflict", "method=olora", "lambda_ortho=0.005"),
+        "methods": quickstart | _methods("quickstart", ["quickstart"], "baseline mix replay"),
         "footprint": {
             f"footprint_{n}": ["conflict", "method=olora", f"steps_per_task={{ConflictA:{20 * n},ConflictB:{40 * n}}}"]
             for n in (1, 10)

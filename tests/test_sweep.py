@@ -12,6 +12,7 @@ from unittest import mock
 import nbformat
 import psutil
 import pytest
+from test_stopping import alive
 
 import clagent
 from clagent.runs.cli import main
@@ -35,19 +36,14 @@ class Spy(BaseCLMethod):
 """
 
 
-@pytest.fixture(scope="module")
-def swept(cli, blank, small, toys, tmp_path_factory):
-    """One sweep: stopped by Ctrl-C on two make-believe GPUs, then started again with a fault in its first run."""
-    home = tmp_path_factory.mktemp("sweep")
-    (home / "spy's é.py").write_text(SPIES)
-    (home / "nvidia-smi").write_text("#!/bin/sh\nprintf 'GPU-a, 0, 100\\nGPU-busy, 90, 100\\nGPU-c, 1, 100\\n'")
-    (home / "nvidia-smi").chmod(0o755)
-    words = ["sweep", blank, *small, "system.device=auto", "tasks=[Colours]", "method=first,second", "test_freq=0"]
-    words += [f"plugins=['{toys}',\"spy's é.py\"]", "--json"]
+def stopped_sweep(words, home, stop):
+    """Start a sweep, and `stop` it once both of its runs wait."""
+    for path in home.glob("* waits on *"):
+        path.unlink()
     env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     env |= {"PATH": f"{home}{os.pathsep}{env['PATH']}", "TROUBLE": "wait"}
     options = {"cwd": home, "env": env, "start_new_session": True, "text": True}
-    with subprocess.Popen([*cli.command, *words], stderr=subprocess.PIPE, **options) as command:
+    with subprocess.Popen(words, stderr=subprocess.PIPE, **options) as command:
         children, deadline = [], time.monotonic() + 300
         try:
             while len(list(home.glob("* waits on *"))) < 2:
@@ -55,17 +51,32 @@ def swept(cli, blank, small, toys, tmp_path_factory):
                 assert time.monotonic() < deadline
                 children = psutil.Process(command.pid).children(recursive=True)
                 time.sleep(0.2)
-            os.killpg(command.pid, signal.SIGINT)
+            stop(command)
             error = command.communicate(timeout=120)[1]
-            left = [child for child in children if child.is_running()]
+            while command.returncode < 0 and any(map(alive, children)) and time.monotonic() < deadline:
+                time.sleep(0.2)  # the runs have to notice for themselves
+            left = list(filter(alive, children))
         finally:
             for process in [command, *(child for child in children if child.is_running())]:
                 process.kill()
+    statuses = [clagent.load_run(run).results["status"] for run in home.glob("*/*/method-*")]
+    return SimpleNamespace(exit=command.returncode, error=error, left=left, children=children, statuses=statuses)
+
+
+@pytest.fixture(scope="module")
+def swept(cli, blank, small, toys, tmp_path_factory):
+    """One sweep: killed, then stopped by Ctrl-C, on two make-believe GPUs; then started with a fault in one run."""
+    home = tmp_path_factory.mktemp("sweep")
+    (home / "spy's é.py").write_text(SPIES)
+    (home / "nvidia-smi").write_text("#!/bin/sh\nprintf 'GPU-a, 0, 100\\nGPU-busy, 90, 100\\nGPU-c, 1, 100\\n'")
+    (home / "nvidia-smi").chmod(0o755)
+    words = ["sweep", blank, *small, "system.device=auto", "tasks=[Colours]", "method=first,second", "test_freq=0"]
+    words += [f"plugins=['{toys}',\"spy's é.py\"]", "--json"]
+    killed = stopped_sweep([*cli.command, *words], home, lambda command: command.kill())
+    stopped = stopped_sweep([*cli.command, *words], home, lambda command: os.killpg(command.pid, signal.SIGINT))
     (folder,) = (home / "papermill_runs").iterdir()
-    statuses = [clagent.load_run(run).results["status"] for run in folder.glob("method-*")]
-    stopped = SimpleNamespace(exit=command.returncode, error=error, left=left, children=children, statuses=statuses)
     again = cli(*words, cwd=home, env={"TROUBLE": "first", "CUDA_VISIBLE_DEVICES": ""})
-    return SimpleNamespace(home=home, folder=folder, stopped=stopped, again=again)
+    return SimpleNamespace(home=home, folder=folder, killed=killed, stopped=stopped, again=again)
 
 
 def test_runs_go_side_by_side_on_the_free_gpus(swept):
@@ -76,6 +87,10 @@ def test_ctrl_c_leaves_no_process(swept):
     stopped = swept.stopped
     assert (stopped.exit, stopped.left, stopped.statuses) == (1, [], ["interrupted"] * 2) and len(stopped.children) >= 4
     assert "The same command continues" in stopped.error and "Traceback" not in stopped.error
+
+
+def test_a_killed_sweep_takes_its_runs_with_it(swept):
+    assert (swept.killed.left, swept.killed.statuses) == ([], ["interrupted"] * 2) and len(swept.killed.children) >= 4
 
 
 def test_a_failed_run_is_named_and_the_rest_are_reported(swept):

@@ -36,7 +36,7 @@ def _divergence(target: _Target, logp: "Tensor") -> "Tensor":
         divergence = divergence + rest * (rest.log() - others.logsumexp(0))
     return divergence
 
-# %% ../../nbs/continual/rehearsal.ipynb #0050a6de
+# %% ../../nbs/continual/rehearsal.ipynb #7bfd63d1
 class _RehearsalSettings(StoreSettings):
     lambda_rehearsal: float = Field(1.0, ge=0, strict=True)
     "Weight of the divergence from the stored policy."
@@ -58,6 +58,8 @@ class _Rehearsal(StoringMethod):
 
         from clagent.rl.scoring import forward, micro_batches
 
+        renewed = {sample.prompt for sample in samples}  # of a task that has come round again
+        self.stored = [entry for entry in self.stored if entry[0].prompt not in renewed]
         for part in micro_batches(self.policy, samples, 256):
             own = [samples[index] for index in part]
             with torch.no_grad():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Sweep', 'sweep']
 
-# %% ../../nbs/runs/sweep.ipynb #863b55e9
+# %% ../../nbs/runs/sweep.ipynb #1d4ece26
 import hashlib
 import json
 import math
@@ -29,7 +29,7 @@ from ..core.errors import InputError, RunError, printable
 from .api import checked_plan
 from .folder import RunFolder, check_free, create_run
 from .host import free_gpus
-from .notebook import stop_requests
+from .notebook import SWEEP_PID, stop_requests
 from .plan import Plan
 from .run import Run
 from .saved import differing, essentials
@@ -115,7 +115,7 @@ def _places(plans: Sequence[tuple[str, Plan]], home: Path) -> dict[Path, Plan]:
         places[folder] = plan
     return places
 
-# %% ../../nbs/runs/sweep.ipynb #8c9d0b22
+# %% ../../nbs/runs/sweep.ipynb #d9949dd8
 def _say(text: str) -> None:
     sys.stderr.write(printable(text) + "\n")
     sys.stderr.flush()
@@ -130,7 +130,7 @@ class _Job:
         self.folder, self.stopped = folder, False
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "clagent", "resume", str(folder), f"plugins=[{plugins}]"],
-            env=os.environ | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}),
+            env=os.environ | {SWEEP_PID: str(os.getpid())} | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
