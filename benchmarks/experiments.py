@@ -11,7 +11,7 @@ TIMED = ("quickstart_olora_0",)  # it gets the whole machine, and the others one
 # Every method that has a setting gets three values of its main one, judged on the validation problems of one more seed.
 TUNING = {
     "olora": (f"{METHOD}.lambda_ortho", ["0.0005", "0.005", "0.5"]),
-    "ewc": (f"{METHOD}.lambda_ewc", ["0.01", "0.1", "1"]),
+    "ewc": (f"{METHOD}.lambda_ewc", ["1", "30", "1000"]),
     "rehearsal": (f"{METHOD}.lambda_rehearsal", ["0.1", "0.5", "2.5"]),
     "inflora": (f"{METHOD}.protected_energy", ["0.9", "0.99", "0.999"]),
     "replay": ("experience_replay.example_selection", ["random", "recent", "similar"]),
@@ -65,8 +65,8 @@ def experiments() -> dict[str, Runs]:
         | _seeded("conflict_B_alone", "conflict", "tasks=[ConflictB]"),
         "conflict_lambda": controls
         | _seeded("conflict_rank16", "conflict", "lora.rank=16", "lora.alpha=64")
-        | _seeded("conflict_lambda_a", "conflict", "method=olora", "lambda_ortho=0.0005")
-        | _seeded("conflict_lambda_b", "conflict", "method=olora", "lambda_ortho=0.005"),
+        | _seeded("conflict_lambda_low", "conflict", "method=olora", "lambda_ortho=0.005")
+        | _seeded("conflict_lambda_high", "conflict", "method=olora", "lambda_ortho=50"),
         "methods": quickstart | _methods("quickstart", ["quickstart"], "baseline mix replay"),
         "footprint": {
             f"footprint_{n}": ["conflict", "method=olora", f"steps_per_task={{ConflictA:{20 * n},ConflictB:{40 * n}}}"]
