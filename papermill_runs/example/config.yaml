@@ -90,8 +90,26 @@ continual_learning:
     MiniFrozenLake: 15
     default: 30
   task_order: null
+  resume_checkpoint: null
   reset_optimizer: true
   reset_critic: false
+experience_replay:
+  buffer_size: 20
+  val_frequency: 5
+  max_examples_in_prompt: 3
+  example_selection: random
+  context: current
+warm_start:
+  steps: 0
+  source: solver
+  tasks: []
+  env_groups: 16
+  lr: 0.0001
+generated_stream:
+  length: 0
+  conflict: 1.0
+  recurrence: 0.0
+  seed: 0
 trainer:
   total_training_steps: null
   test_freq: 30
@@ -99,8 +117,11 @@ trainer:
   val_tasks: current
   save_freq: 100
   save_seconds: 600.0
+  general_text: null
+  general_tokens: 256
   logger:
   - console
+  project_name: clagent
 system:
   device: auto
   dtype: auto
