@@ -28,7 +28,7 @@ test: setup ## The notebooks, then pytest
 
 test-all: test .tools/lean/bin/lean ## Also the tests that need Lean or reasoning-gym
 	.venv/bin/pip install --quiet --constraint requirements.lock --editable ".[reasoning-gym]"
-	.venv/bin/nbdev-test --flags reasoning_gym --path nbs/envs/reasoning.ipynb
+	.venv/bin/nbdev-test --flags reasoning_gym nbs/envs/reasoning.ipynb
 	CLAGENT_LEAN="$(LEAN)/bin/lean" .venv/bin/pytest -m "lean or reasoning_gym"
 
 .tools/lean/bin/lean:
