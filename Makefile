@@ -4,7 +4,7 @@ LEAN := $(CURDIR)/.tools/lean
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: run setup test test-all lint lab export lock reproduce
+.PHONY: run setup test test-all test-scale lint lab export lock reproduce
 
 run: setup ## Train on three games in a row; ARGS="method=baseline seed=1" changes the run
 	.venv/bin/clagent run $(ARGS)
@@ -20,16 +20,31 @@ setup: .venv/.installed
 	touch $@
 
 # Tests run side by side, one thread each.
-test test-all: export OMP_NUM_THREADS = 1
+test test-all test-scale: export OMP_NUM_THREADS = 1
 
 test: setup ## The notebooks, then pytest
 	.venv/bin/nbdev-test
-	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not lean and not reasoning_gym"
+	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not (lean or reasoning_gym or scale or vllm)"
 
-test-all: test .tools/lean/bin/lean ## Also the tests that need Lean or reasoning-gym
+test-all: test test-scale .tools/lean/bin/lean ## Also the tests that need a back end, Lean or reasoning-gym
 	.venv/bin/pip install --quiet --constraint requirements.lock --editable ".[reasoning-gym]"
 	.venv/bin/nbdev-test --flags reasoning_gym nbs/envs/reasoning.ipynb
 	CLAGENT_LEAN="$(LEAN)/bin/lean" .venv/bin/pytest -m "lean or reasoning_gym"
+
+# Without compiled files, every worker would compile its imports again.
+test-scale: export PYTHONDONTWRITEBYTECODE =
+test-scale: .tools/vllm/.installed ## Real Ray, verl and vLLM
+	.venv/bin/nbdev-test --flags scale --file-glob 'verl*.ipynb' nbs/scale
+	scripts/loopback_only .venv/bin/pytest -m scale
+	scripts/loopback_only .tools/vllm/bin/python -m pytest -m vllm
+
+.tools/vllm/.installed: .venv/.installed tests/vllm.lock
+	.venv/bin/pip install --quiet --constraint requirements.lock --editable ".[verl]"
+	.venv/bin/python -m venv --clear --without-pip .tools/vllm
+	.venv/bin/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(.tools/vllm/bin/python -c 'import site; print(site.getsitepackages()[0])')/project.pth"
+	.venv/bin/pip --python .tools/vllm/bin/python install --quiet --no-deps --no-compile --requirement tests/vllm.lock
+	touch $@
 
 .tools/lean/bin/lean:
 	@test -n "$(CONDA)" || { echo "Installing Lean needs micromamba, mamba or conda."; exit 1; }

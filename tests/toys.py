@@ -70,6 +70,12 @@ class Noisy(BaseCLMethod):
         return {"noise": scale * sum((torch.randn_like(w) * w).sum() for w in self.adapters.trainable().values())}
 
 
+@register_cl_method("stray")
+class Stray(BaseCLMethod):
+    def penalty(self):
+        return {"stray": sum(weight.sum() for weight in self.adapters.trainable().values()) * float("nan")}
+
+
 @register_cl_method("troubled")
 class Troubled(METHODS["olora"]):
     """O-LoRA, going wrong where the variable TROUBLE says. A wait begins by writing the process's id to `waiting`."""
@@ -85,6 +91,15 @@ class Troubled(METHODS["olora"]):
     def on_rollout(self, task_name, episodes):
         self.rollouts = getattr(self, "rollouts", 0) + 1
         self._trouble(f"rollout {self.rollouts}")
+
+    def penalty(self):
+        if len(self.adapters.names) > 1 and os.environ.get("TROUBLE") == "wait at penalty":
+            import torch
+
+            if torch.distributed.get_rank() == 1:  # while the other worker goes on to wait for this one
+                os.chdir(os.environ["TROUBLE_FOLDER"])
+                self._trouble("penalty")
+        return super().penalty()
 
     def get_cl_loss_config(self):  # asked for when a checkpoint has its tensors, and no metadata yet
         self._trouble("save")

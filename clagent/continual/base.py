@@ -28,6 +28,7 @@ class BaseCLMethod:
     schema: ClassVar[type[Settings] | None] = None  # if set, `config` is checked against it and has its defaults
     interleaved: ClassVar[bool] = False  # the steps go round the tasks, and the whole run is one task to the hooks
     trains: ClassVar[bool] = True  # whether there are updates at all
+    stacks: ClassVar[bool] = False  # each stage adds an adapter to the active ones, so vLLM needs room for them all
     memory: ClassVar[str | None] = None  # replaces the configuration's
 
     # These are set before the first task starts. There is then one trainable adapter.

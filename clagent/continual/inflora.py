@@ -63,7 +63,7 @@ class _InfLoRASettings(StoreSettings):
 
 @register_cl_method("inflora")
 class _InfLoRA(StoringMethod):
-    schema = _InfLoRASettings
+    schema, stacks = _InfLoRASettings, True
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)

@@ -37,7 +37,7 @@ def _overlap(old: "Tensor", new: "Tensor", side: str, norm: str) -> "Tensor":
 # %% ../../nbs/continual/olora.ipynb #64ff07de
 @register_cl_method("olora")
 class _OLoRA(BaseCLMethod):
-    schema = _OLoRASettings
+    schema, stacks = _OLoRASettings, True
 
     def first_rank(self) -> int | None:
         rank: int | None = self.config["lora_rank"]

@@ -14,7 +14,7 @@ from ..core.schema import Settings
 # %% ../../nbs/continual/separate.ipynb #fa7c5d1b
 @register_cl_method("inclora")
 class _IncLoRA(BaseCLMethod):
-    schema = Settings
+    schema, stacks = Settings, True
 
     def on_task_start(self, task_idx: int, task_name: str, checkpoint_path: str | None = None) -> None:
         if task_idx > 0:

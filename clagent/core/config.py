@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Lora', 'RewardNormalization', 'AgentProxy', 'CustomEnv', 'Batch', 'EvalBatch', 'EsManager', 'ValKwargs', 'Rollout',
            'Optim', 'Actor', 'ActorRolloutRef', 'CriticOptim', 'Critic', 'Algorithm', 'Method', 'ContinualLearning',
-           'Trainer', 'ExperienceReplay', 'WarmStart', 'GeneratedStream', 'System', 'Config']
+           'Trainer', 'ExperienceReplay', 'WarmStart', 'GeneratedStream', 'System', 'Endpoint', 'Vllm', 'Ray', 'Config']
 
 # %% ../../nbs/core/config.ipynb #2f008c30
 from typing import Annotated, Any, Literal, Self
@@ -112,7 +112,7 @@ class Rollout(Settings):
     state_filter_share: Annotated[float, Field(gt=0, le=1, strict=True)] = 1.0
     "Then train only on the prompts that hold this share of the absolute advantage and entropy bonus."
     kv_cache_mb: _Count | None = None
-    "Size of the sampler's cache. By default 512, or a fifth of a CUDA device."
+    "Size of the sampler's cache. By default 512; on CUDA a fifth of the device, or what is left of vLLM's share."
 
 
 class Optim(Settings):
@@ -148,6 +148,8 @@ class Actor(Settings):
     "Log the KL divergence even when its weight is 0. It costs a forward pass."
     ppo_epochs: _Count = 1
     "Passes over each rollout."
+    importance_cap: Annotated[float, Field(ge=1, strict=True)] = 2.0
+    "The largest weight that corrects for the mismatch between vLLM's probabilities and the learner's."
 
 
 class ActorRolloutRef(Settings):
@@ -272,6 +274,8 @@ class System(Settings):
     "`auto` takes CUDA, then MPS, then the CPU."
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     "Of the frozen weights. `auto` is bfloat16 on CUDA and float32 elsewhere. Adapters are always float32."
+    gradient_checkpointing: bool | None = None
+    "Compute each block again in the backward pass, to save memory. By default, on CUDA."
     threads: Annotated[int, Field(ge=0, le=4096, strict=True)] = 0
     "CPU threads. 0 leaves it to PyTorch."
     CUDA_VISIBLE_DEVICES: str | None = None
@@ -282,11 +286,42 @@ class System(Settings):
     "Where figures that compare runs go."
 
 # %% ../../nbs/core/config.ipynb #2b35c2d0
+class Endpoint(Settings):
+    url: str | None = None
+    "The server of `sampler=openai` or `vllm`, such as `http://127.0.0.1:8000/v1`. Without one, vLLM runs in process."
+    concurrency: Annotated[int, Field(ge=1, le=1000, strict=True)] = 32
+    "Requests in flight at once."
+    timeout: _Positive = 120
+    "Seconds to wait for one answer."
+    retries: Annotated[int, Field(ge=0, le=100, strict=True)] = 5
+    "Further attempts after a time-out, a lost connection, a rate limit or a server error."
+
+
+class Vllm(Settings):
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1, strict=True)] = 0.3
+    "The share of the device that vLLM takes in process. The learner has the rest."
+    enforce_eager: bool = False
+    "In process, do without compilation and CUDA graphs, which starts sooner. On a CPU it always does."
+    max_lora_rank: Annotated[int, Field(ge=1, le=4096, strict=True)] | None = None
+    "The total rank that the active adapters will reach. By default, what the method declares."
+    adapter_dir: str | None = None
+    "Where adapters are written for vLLM, which has to see the same path. By default, a temporary folder."
+
+
+class Ray(Settings):
+    address: str | None = None
+    "A cluster's head as `host:port`, or `auto` on one of its nodes. By default, a private Ray on this machine."
+    workers: Annotated[int, Field(ge=1, le=4096, strict=True)] | None = None
+    "Processes that share each update. By default one for each GPU, or two on CPUs."
+    timeout: _Positive = 1800
+    "Seconds to wait for the workers to start, or to finish one rollout turn or update."
+
+# %% ../../nbs/core/config.ipynb #a5fc46c5
 class Config(Settings):
     "A whole run."
 
     model_path: Annotated[str, Field(min_length=1)] = "Qwen/Qwen2.5-0.5B-Instruct"
-    "A Hugging Face chat model: its name on the Hub, or a folder."
+    "A Hugging Face chat model: its name on the Hub, or a folder. With `sampler=openai`, the server's name for a model."
     tokenizer_path: str | None = None
     "By default, the model's."
     chat_template: str | None = None
@@ -301,9 +336,9 @@ class Config(Settings):
     "What a prompt holds: `full` history, a `window` of it, the `current` state, or `replay` examples too."
     plugins: list[str] = Field(default_factory=list)
     "Python files or notebooks that register environments and methods."
-    sampler: Literal["local"] = "local"
+    sampler: Literal["local", "vllm", "openai"] = "local"
     "What generates replies."
-    learner: Literal["local"] = "local"
+    learner: Literal["local", "fsdp", "verl"] = "local"
     "What takes the updates."
     ppo_mini_batch_size: _Count | None = None
     "Episodes in one optimiser step. By default, the whole rollout."
@@ -322,6 +357,9 @@ class Config(Settings):
     generated_stream: GeneratedStream = GeneratedStream()
     trainer: Trainer = Trainer()
     system: System = System()
+    endpoint: Endpoint = Endpoint()
+    vllm: Vllm = Vllm()
+    ray: Ray = Ray()
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:

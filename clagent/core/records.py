@@ -64,6 +64,9 @@ class Sample:
 class Sampler(Protocol):
     def sample(self, requests: Sequence[Request]) -> list[Sample]: ...
 
+    def forget(self) -> None:
+        "Drop whatever is cached in a way that could change the rounding of later samples."
+
 # %% ../../nbs/core/records.ipynb #20278d4b
 @dataclass(frozen=True)
 class Turn:

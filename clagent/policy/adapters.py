@@ -18,7 +18,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners import lora
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 from transformers.pytorch_utils import Conv1D
 
 from ..core.config import Lora
@@ -103,9 +103,24 @@ class Adapters:
     def use(self, names: Sequence[str], sides: Sequence[str] = _SIDES) -> None:
         "Make `names` the active adapters, and train these `sides` of the last."
         self.active, self.sides = list(names), list(sides)
-        self._activate(self.active)
+        self.run(self.active)
 
-    def _activate(self, names: list[str]) -> None:
+    @property
+    def running(self) -> list[str]:
+        "The adapters that a forward pass uses now: the active ones, except inside `only`."
+        return list(next(iter(self.layers.values())).active_adapters)
+
+    def layout(self) -> dict[str, Any]:
+        return {"ranks": list(self.ranks.values()), "active": self.active, "sides": self.sides}
+
+    def arrange(self, layout: Mapping[str, Any]) -> None:
+        "Grow to another stack's `layout`, one adapter at a time, so that only the right one is trainable."
+        for rank in layout["ranks"][len(self.ranks) :]:
+            self.add(rank)
+        self.use(layout["active"], layout["sides"])
+
+    def run(self, names: list[str]) -> None:
+        "Use just `names` in forward passes, and change nothing else."
         for layer in self.layers.values():
             layer.set_adapter(names, inference_mode=True)
             for side in self.sides:
@@ -135,19 +150,20 @@ class Adapters:
     @contextmanager
     def only(self, names: Sequence[str]) -> Iterator[None]:
         "Run with just these adapters. With none, this is the base model."
-        self._activate(list(names))
+        self.run(list(names))
         try:
             yield
         finally:
-            self._activate(self.active)
+            self.run(self.active)
 
 # %% ../../nbs/policy/adapters.ipynb #7328db42
-def save_joined(adapters: Adapters, folder: Path, base_model: str) -> None:
-    "Write the adapters that are running as one standard PEFT adapter."
-    names = next(iter(adapters.layers.values())).active_adapters
-    rank, tensors = sum(adapters.ranks[name] for name in names), {}
+def save_joined(adapters: Adapters, folder: Path, base_model: str, min_rank: int = 0) -> None:
+    "Write the adapters that are running as one standard PEFT adapter, filled up with zeros to `min_rank`."
+    names, tensors = adapters.running, {}
+    rank = max(min_rank, sum(adapters.ranks[name] for name in names))
     for target, layer in adapters.layers.items():
-        for side, matrix in zip("AB", _joined(layer, names), strict=True):
+        a, b = _joined(layer, names)
+        for side, matrix in ("A", pad(a, (0, 0, 0, rank - len(a)))), ("B", pad(b, (0, rank - len(a)))):
             tensors[f"base_model.model.{target}.lora_{side}.weight"] = matrix.detach().cpu()
     config = LoraConfig(r=rank, lora_alpha=rank, target_modules=list(adapters.layers), task_type="CAUSAL_LM")
     config.base_model_name_or_path = base_model

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .attention import KeyValues, tree_states
+from .thrift import Budget
 from .tree import PrefixTree
 from .trunk import Trunk
 
@@ -22,7 +23,7 @@ class TreeCache:
     "Keys, values and last states for a growing tree of at most `capacity` nodes."
 
     def __init__(self, model: Any, capacity: int, chunk: int, trunk: Trunk | None = None) -> None:
-        self.model, self.capacity, self.chunk, self._trunk = model, capacity, chunk, trunk
+        self.model, self.capacity, self._chunk, self._trunk = model, capacity, Budget(chunk), trunk
         self.computed = 0  # tokens through the model, ever
         self._store = KeyValues(capacity)
         self.clear()
@@ -32,13 +33,16 @@ class TreeCache:
 
     def states(self, nodes: Sequence[int]) -> Tensor:
         while self._done < len(self.tree):
-            new = range(self._done, min(self._done + self.chunk, len(self.tree)))
-            with self._trunk.recorded() if self._trunk else nullcontext(None) as outputs:
-                self._states = self._store.write((-1, 0), new, tree_states(self.model, self.tree, new, self._store))
-            if outputs:
-                self._below = self._store.write((-1, 1), new, outputs[0])
-            self._done, self.computed = new.stop, self.computed + len(new)
+            self._chunk.fit(self._extend)
         return self._states[list(nodes)]
+
+    def _extend(self, tokens: int) -> None:
+        new = range(self._done, min(self._done + tokens, len(self.tree)))
+        with self._trunk.recorded() if self._trunk else nullcontext(None) as outputs:
+            self._states = self._store.write((-1, 0), new, tree_states(self.model, self.tree, new, self._store))
+        if outputs:
+            self._below = self._store.write((-1, 1), new, outputs[0])
+        self._done, self.computed = new.stop, self.computed + len(new)
 
     def trunk_outputs(self, tree: PrefixTree) -> Tensor | None:
         "What the frozen trunk gave for each node of `tree`, if all have been computed here."

@@ -26,6 +26,7 @@ from .cache import TreeCache
 from .chat import Chat
 from .head import logits
 from .source import read_template
+from .thrift import checkpoint_blocks
 from .tree import PrefixTree
 from .trunk import Trunk
 
@@ -157,4 +158,8 @@ def load_policy(config: Config) -> Policy:
         raise InputError(f"The tokenizer has {len(tokenizer):,} tokens, more than {source} has embeddings.")
     if config.chat_template:
         tokenizer.chat_template = read_template(config.chat_template)
-    return Policy(model.to(device), tokenizer, config.lora, config.seed)
+    recompute = config.system.gradient_checkpointing
+    policy = Policy(model.to(device), tokenizer, config.lora, config.seed)
+    if device.type == "cuda" if recompute is None else recompute:
+        checkpoint_blocks(model)
+    return policy

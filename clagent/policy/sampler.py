@@ -6,79 +6,18 @@
 __all__ = ['LocalSampler']
 
 # %% ../../nbs/policy/sampler.ipynb #1bb211c2
-import random
 from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
-from ..core.errors import InputError, RunError
+from ..core.errors import InputError
 from ..core.records import Request, Sample, Tokens
 from .cache import PlainCache, TreeCache
-from .chat import Chat
+from .drawing import Reply, draw
 from .head import log_distribution
 from .model import Policy
 from .tree import pack
-
-# %% ../../nbs/policy/sampler.ipynb #8f66e01d
-class _Reply:
-    def __init__(self, request: Request, chat: Chat) -> None:
-        self.request, self.chat, self.rng = request, chat, random.Random(request.seed)
-        self.choices = request.choices
-        self.node, self.placed = -1, 0  # its end in the cache's tree, and how many of its tokens are there
-        self.steps: list[tuple[int, float, Tokens | None]] = []
-        self.tokens: list[int] = []
-        self.done = False
-        self._take_forced()
-
-    @property
-    def allowed(self) -> Tokens | None:
-        return None if self.choices is None else tuple(self.choices.after)
-
-    def take(self, column: int, logprob: float) -> None:
-        allowed = self.allowed
-        token = column if allowed is None else allowed[column]
-        self.steps.append((token, logprob, allowed))
-        self.tokens.append(token)
-        if self.choices is not None:
-            self.choices = self.choices.after[token]
-            return
-        stop = self.request.stop
-        self.done = (
-            token in self.chat.stop_tokens
-            or len(self.tokens) >= self.request.max_tokens
-            or (stop is not None and stop in self.chat.decode(self.tokens[-len(stop.encode()) :]))
-        )
-
-    def _take_forced(self) -> None:
-        while self.choices is not None and len(self.choices.after) == 1:
-            self.take(0, 0.0)
-        self.done = self.done or (self.choices is not None and not self.choices.after)
-
-    def decide(self, column: int, logprob: float) -> None:
-        self.take(column, logprob)
-        self._take_forced()
-
-    def sample(self, version: int) -> Sample:
-        logprobs, allowed = tuple(step[1] for step in self.steps), tuple(step[2] for step in self.steps)
-        return Sample(
-            self.request.prompt, tuple(self.tokens), logprobs, allowed, self.request.temperature or 1.0, version
-        )
-
-# %% ../../nbs/policy/sampler.ipynb #b2bc9648
-def _draw(logp: Tensor, rows: Sequence[int], uniforms: Sequence[float] | None) -> tuple[list[int], list[float]]:
-    "A column from each of the `rows` of `logp`, with its value. With no `uniforms`, the likeliest."
-    if logp.isnan().any():
-        raise RunError("The model's probabilities are not finite.")
-    index = torch.tensor(rows, device=logp.device)
-    if uniforms is None:
-        columns = logp.argmax(-1)[index]
-    else:
-        cumulative = logp.exp().cumsum(-1)[index]
-        points = (1 - torch.tensor(uniforms, device=logp.device)).clamp(min=1e-9) * cumulative[:, -1]
-        columns = torch.searchsorted(cumulative, points[:, None])[:, 0]
-    return columns.tolist(), logp[index, columns].tolist()
 
 # %% ../../nbs/policy/sampler.ipynb #566c95f5
 def _capacity(policy: Policy, megabytes: int | None) -> int:
@@ -98,7 +37,7 @@ def _capacity(policy: Policy, megabytes: int | None) -> int:
 def _longest(request: Request) -> int:
     return request.max_tokens if request.choices is None else request.choices.depth
 
-# %% ../../nbs/policy/sampler.ipynb #5c6f09ae
+# %% ../../nbs/policy/sampler.ipynb #8f66e01d
 class LocalSampler:
     "Samples from `policy`, keeping its cache from one call to the next."
 
@@ -107,12 +46,15 @@ class LocalSampler:
         kind = TreeCache if policy.takes_trees else PlainCache
         self.cache = kind(policy.model, _capacity(policy, cache_mb), chunk, policy.trunk)
 
+    def forget(self) -> None:
+        self.cache.clear()
+
     @torch.no_grad()
     def sample(self, requests: Sequence[Request]) -> list[Sample]:
         if self._version != self.policy.adapters.version:
             self._version = self.policy.adapters.version
             self.cache.clear()
-        replies = [_Reply(request, self.policy.chat) for request in requests]
+        replies = [Reply(request, self.policy.chat) for request in requests]
         waiting = [reply for reply in replies if not reply.done]
         prompts, lengths = [reply.request.prompt for reply in waiting], [_longest(reply.request) for reply in waiting]
         if not self.policy.takes_trees:  # a plain batch shares nothing
@@ -121,20 +63,20 @@ class LocalSampler:
             self._complete([waiting[index] for index in wave])
         return [reply.sample(self._version) for reply in replies]
 
-    def _place(self, replies: list[_Reply]) -> bool:
+    def _place(self, replies: list[Reply]) -> bool:
         "Add the prompts to the tree, and say whether the longest replies would fit too."
         nodes = {prompt: self.cache.tree.add(prompt) for prompt in dict.fromkeys(r.request.prompt for r in replies)}
         for reply in replies:
             reply.node = nodes[reply.request.prompt]
         return len(self.cache.tree) + sum(_longest(reply.request) for reply in replies) <= self.cache.capacity
 
-    def _complete(self, replies: list[_Reply]) -> None:
+    def _complete(self, replies: list[Reply]) -> None:
         if not self._place(replies):
             self.cache.clear()
             if not self._place(replies):
                 raise InputError("One reply does not fit the cache. Raise actor_rollout_ref.rollout.kv_cache_mb.")
         while replies:
-            alike: dict[tuple[bool, float], list[_Reply]] = defaultdict(list)
+            alike: dict[tuple[bool, float], list[Reply]] = defaultdict(list)
             for reply in replies:
                 reply.node, reply.placed = (
                     self.cache.tree.add(reply.tokens[reply.placed :], reply.node),
@@ -145,12 +87,12 @@ class LocalSampler:
                 self._decide(batch, temperature)
             replies = [reply for reply in replies if not reply.done]
 
-    def _decide(self, replies: list[_Reply], temperature: float) -> None:
+    def _decide(self, replies: list[Reply], temperature: float) -> None:
         points: dict[tuple[int, Tokens | None], int] = {}
         rows = [points.setdefault((reply.node, reply.allowed), len(points)) for reply in replies]
         states = self.cache.states([node for node, _ in points])
         allowed = [tokens for _, tokens in points if tokens is not None] or None
         logp = log_distribution(self.policy.model, states, allowed, temperature or 1.0)
-        columns, logprobs = _draw(logp, rows, [reply.rng.random() for reply in replies] if temperature else None)
+        columns, logprobs = draw(logp, rows, [reply.rng.random() for reply in replies] if temperature else None)
         for reply, column, logprob in zip(replies, columns, logprobs, strict=True):
             reply.decide(column, logprob)

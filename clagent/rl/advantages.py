@@ -30,6 +30,8 @@ class Lesson:
     advantages: Floats
     values: Floats | None = None  # the critic's, at rollout
     returns: Floats | None = None  # its targets
+    reference: Floats | None = None  # log-probabilities under the KL reference
+    before: Floats | None = None  # the learner's own before the update, if the sampler's are not those
 
 
 def samples_of(episode: Episode) -> list[Sample]:

@@ -52,6 +52,10 @@ class Optimiser:
                 weight.sub_(self._scaled(weight, pull) if self.config.name == "adamw" else pull, alpha=self.config.lr)
         return float(task_norm), float(penalty_norm)
 
+    def clear(self) -> None:
+        "Drop the gradient so far."
+        self._task.zero_grad()
+
     def _pulls(self, penalty: Tensor) -> list[tuple[Tensor, Tensor]]:
         tensors = list(self.weights.values())
         gradients = (

@@ -34,7 +34,7 @@ def _summary(episodes: Sequence[Episode]) -> dict[str, float]:
         "response_length": [len(turn.sample.tokens) for turn in turns if turn.sample],
         "varied_groups": [np.ptp([episode.reward for episode in group]) > 1e-9 for group in peers],
     }
-    return {f"train/{name}": float(np.mean(np.array(column))) for name, column in columns.items()}
+    return {f"train/{name}": float(np.mean(np.array(column))) for name, column in columns.items() if column}
 
 # %% ../../nbs/rl/step.ipynb #1c6e9e35
 def _learn(learner: LocalLearner, episodes: Sequence[Episode], config: Config) -> dict[str, float]:
@@ -63,7 +63,8 @@ def train_step(
     metrics = _learn(learner, episodes, config) if learner else {}
     end = time.perf_counter()
 
-    tokens = sum(len(sample.prompt) + len(sample.tokens) for episode in episodes for sample in samples_of(episode))
+    samples = (turn.sample for episode in episodes for turn in episode.turns if turn.sample)
+    tokens = sum(len(sample.prompt) + len(sample.tokens) for sample in samples)
     return episodes, _summary(episodes) | metrics | {
         "train/episodes": len(episodes),
         "perf/total_num_tokens": tokens,

@@ -22,6 +22,8 @@ from .compose import load_config
 from .folder import RunFolder, check_free, create_run
 from .host import describe_host, select_gpus
 from .idle import warn_of_idle
+from .layers import command_line_layer
+from .moving import move
 from .plan import Plan, make_plan
 from .progress import Progress
 from .run import Run, load_run
@@ -149,8 +151,14 @@ def train(preset: str | Path = "quickstart", overrides: Sequence[str] = (), out:
     return _carry_out(prepare(preset, overrides, out), progress=True)
 
 
-def resume(folder: str | Path, plugins: Sequence[str] = (), *, progress: bool = True) -> Run:
-    "Continue the run in `folder` from its last checkpoint. Any `plugins` that it needs have to be named again."
+def resume(
+    folder: str | Path, plugins: Sequence[str] = (), *, overrides: Sequence[str] = (), progress: bool = True
+) -> Run:
+    """Continue the run in `folder` from its last checkpoint.
+
+    Any `plugins` that it needs have to be named again. `overrides` may move it to other back ends or devices.
+    """
     run = RunFolder(load_run(folder).folder)
     load_plugins(plugins)
+    move(run, command_line_layer(list(overrides)))
     return _carry_out(run, progress)

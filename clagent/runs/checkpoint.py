@@ -22,23 +22,13 @@ from ..continual.base import BaseCLMethod
 from ..core.errors import InputError, RunError
 from ..memory.context import Memory
 from ..policy.adapters import save_joined
-from ..rl.learner import LocalLearner
+from ..rl.learner import LocalLearner, State
 from .run import FORMAT, read_record
 
 # %% ../../nbs/runs/checkpoint.ipynb #b9e1fd6f
-def _parts(learner: LocalLearner, method: BaseCLMethod) -> dict[str, Mapping[str, Tensor]]:
-    parts: dict[str, Mapping[str, Tensor]] = {
-        "actor/stack": learner.policy.adapters.weights(),
-        "actor/optimizer": learner.optimiser.state(),
-        "actor/reference": learner.reference.weights,
-        "actor/method": {key: value for key, value in method.state_dict().items() if isinstance(value, Tensor)},
-    }
-    if learner.critic:
-        parts |= {
-            "critic/value_head": learner.critic.network.state_dict(),
-            "critic/optimizer": learner.critic.optimiser.state(),
-        }
-    return parts
+def _parts(learner: LocalLearner | None, method: BaseCLMethod) -> State:
+    own = {key: value for key, value in method.state_dict().items() if isinstance(value, Tensor)}
+    return (learner.state() if learner else {}) | {"actor/method": own}
 
 
 def _state(method: BaseCLMethod, memory: Memory) -> str:
@@ -55,23 +45,24 @@ def _digest(path: Path) -> str:
 
 # %% ../../nbs/runs/checkpoint.ipynb #2aad1e18
 def save_checkpoint(
-    folder: Path, learner: LocalLearner, method: BaseCLMethod, memory: Memory, notes: Mapping[str, Any]
+    folder: Path, learner: LocalLearner | None, method: BaseCLMethod, memory: Memory, notes: Mapping[str, Any]
 ) -> None:
     "Write the checkpoint `folder`, with `notes` in its metadata."
-    partial, adapters = folder.with_name(".partial"), learner.policy.adapters
+    partial = folder.with_name(".partial")
     try:
         if partial.exists():  # left by a process that was killed while saving
             shutil.rmtree(partial)
         for role in "actor", "critic":
             (partial / role).mkdir(parents=True, exist_ok=True)
-        save_joined(adapters, partial / "actor", learner.config.model_path)
+        if learner:
+            save_joined(learner.policy.adapters, partial / "actor", learner.config.model_path)
         for name, tensors in _parts(learner, method).items():
             path = partial / f"{name}.safetensors"
             save_file({key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}, path)
         (partial / "actor" / "state.json").write_text(_state(method, memory))
         files = sorted(filter(Path.is_file, partial.rglob("*")))
         digests = {path.relative_to(partial).as_posix(): _digest(path) for path in files}
-        layout = {"ranks": list(adapters.ranks.values()), "active": adapters.active, "sides": adapters.sides}
+        layout = learner.policy.adapters.layout() if learner else {}
         metadata = {"format": FORMAT, **layout, "loss": method.get_cl_loss_config()}
         (partial / "metadata.json").write_text(
             json.dumps({**metadata, **notes, "sha256": digests}, indent=1, default=repr)
@@ -89,9 +80,10 @@ def save_checkpoint(
             shutil.rmtree(partial)
 
 # %% ../../nbs/runs/checkpoint.ipynb #7970be8a
-def load_checkpoint(folder: Path, learner: LocalLearner, method: BaseCLMethod, memory: Memory) -> dict[str, Any]:
+def load_checkpoint(folder: Path, learner: LocalLearner | None, method: BaseCLMethod, memory: Memory) -> dict[str, Any]:
     "Bring a new `learner`, `method` and `memory` to the state in `folder`, and return its metadata."
-    metadata, adapters, parts = read_record(folder / "metadata.json"), learner.policy.adapters, {}
+    metadata, parts = read_record(folder / "metadata.json"), State()
+    device = str(learner.policy.model.device) if learner else "cpu"
     for name, digest in metadata["sha256"].items():
         path = folder / name
         if not path.is_file() or _digest(path) != digest:
@@ -99,23 +91,16 @@ def load_checkpoint(folder: Path, learner: LocalLearner, method: BaseCLMethod, m
                 f"{path} is missing or damaged. To go on from an earlier checkpoint, move {folder.name} away."
             )
         if path.suffix == ".safetensors" and path.stem != "adapter_model":
-            parts[name.removesuffix(path.suffix)] = load_file(path, device=str(learner.policy.model.device))
-    for rank in metadata["ranks"][len(adapters.ranks) :]:
-        adapters.add(rank)
-    adapters.use(metadata["active"], metadata["sides"])
-    learner.start_task()
-    shapes = [
-        {key: weight.shape for key, weight in stack.items()} for stack in (adapters.weights(), parts["actor/stack"])
-    ]
-    if shapes[0] != shapes[1] or parts.keys() != _parts(learner, method).keys():
+            parts[name.removesuffix(path.suffix)] = load_file(path, device=device)
+    if learner and "ranks" in metadata:
+        learner.policy.adapters.arrange(metadata)
+    own = _parts(learner, method)
+    shapes = [{key: weight.shape for key, weight in side.get("actor/stack", {}).items()} for side in (own, parts)]
+    if shapes[0] != shapes[1] or parts.keys() != own.keys():
         raise InputError(f"{folder} does not fit this run's model, adapters or critic.")
-    adapters.assign(parts["actor/stack"])
-    learner.optimiser.load(parts["actor/optimizer"])
-    learner.reference.weights = parts["actor/reference"]
+    if learner:
+        learner.load(parts)
     state = json.loads((folder / "actor" / "state.json").read_text())
     method.load_state_dict(state["method"] | parts["actor/method"])
     memory.load_state_dict(state["memory"])
-    if learner.critic:
-        learner.critic.network.load_state_dict(parts["critic/value_head"])
-        learner.critic.optimiser.load(parts["critic/optimizer"])
     return metadata

@@ -58,15 +58,15 @@ def _run(args: argparse.Namespace) -> None:
 
 def _resume(args: argparse.Namespace) -> None:
     from clagent.runs.folder import RunFolder
+    from clagent.runs.moving import move
     from clagent.runs.run import load_run
 
     plugins, settings = _settings(args.words)
     run = RunFolder(load_run(args.folder).folder)
-    if settings:
-        raise InputError("A resumed run keeps its settings. Only plugins=[...] can be given.")
     if run.config.plugins and not plugins and run.results["status"] != "complete":
         named = ",".join(run.config.plugins)
         raise InputError(f"This run used plug-ins, which are code. If you trust them, add: 'plugins=[{named}]'")
+    move(run, settings)
     _execute(run, plugins, args.json)
 
 
@@ -196,8 +196,8 @@ def _parser() -> argparse.ArgumentParser:
     score.add_argument("--split", choices=["test", "val"], default="test", help="which problems")
     for own in score, export:
         own.add_argument("words", nargs="*", default=[], metavar="key=value")
-    for own in resume, command(_envs, "list the environments"):
-        own.add_argument("words", nargs="*", metavar="plugins=[FILE,...]")
+    resume.add_argument("words", nargs="*", metavar="key=value", help="plugins, or other back ends and devices")
+    command(_envs, "list the environments").add_argument("words", nargs="*", metavar="plugins=[FILE,...]")
     play = command(_play, "play an environment at the terminal", has_json=False)
     play.add_argument("tag", metavar="TAG")
     play.add_argument("words", nargs="*", metavar="setting=value")

@@ -22,13 +22,13 @@ from ..core.errors import ClagentWarning, RunError
 from ..core.seeds import derive_seed
 from ..eval.scores import heuristic_score, random_score
 from ..eval.transfer import transfer_metrics
-from .agent import Agent
+from .agent import BaseAgent, make_agent
 from .folder import RunFolder
 from .health import WINDOW, diagnose
 from .plan import Plan
 
 # %% ../../nbs/runs/experiment.ipynb #39f6c730
-def _validation(agent: Agent, current: str) -> dict[str, float]:
+def _validation(agent: BaseAgent, current: str) -> dict[str, float]:
     metrics, plan = dict[str, float](), agent.plan
     in_training = dict.fromkeys(plan.stages[0].rotation or [current])
     for tag in plan.tasks if plan.config.trainer.val_tasks == "all" else in_training:
@@ -37,10 +37,10 @@ def _validation(agent: Agent, current: str) -> dict[str, float]:
     return metrics
 
 
-def _test(agent: Agent, run: RunFolder, step: int) -> None:
+def _test(agent: BaseAgent, run: RunFolder, step: int) -> None:
     scores, results = {tag: agent.score(tag, "test") for tag in agent.plan.tasks}, run.results
     episodes = [episode for score in scores.values() for episode in score.episodes]
-    run.save_episodes("test", step, episodes, agent.learner.policy.chat.decode)
+    run.save_episodes("test", step, episodes, agent.decode)
     for tag, score in scores.items():
         if any(episode.overflow for episode in score.episodes):
             notice = f"Test episodes of {tag} that did not fit max_model_len count as failures."
@@ -63,7 +63,7 @@ class _Experiment:
         self.step, self._recent, self._diagnosed = 0, dict[str, list[dict[str, Any]]](), set[str]()
         self._started = self._saved = time.monotonic()
         self._saving = 0.0  # seconds. A step's row is written before its checkpoint, so the next row has them
-        self.agent = Agent(plan)
+        self.agent = make_agent(plan)
 
     def checkpoint(self, step: int) -> Path:
         return self.run.folder / "checkpoints" / f"global_step_{step}"
@@ -101,7 +101,7 @@ class _Experiment:
         self._finish_step(row, tag, validate, last)
         due = trainer.save_freq > 0 and self.step % trainer.save_freq == 0
         if last or due or time.monotonic() - self._saved > trainer.save_seconds:
-            self.run.save_episodes("train", self.step, episodes, self.agent.learner.policy.chat.decode)
+            self.run.save_episodes("train", self.step, episodes, self.agent.decode)
             self._save(tag)
 
     def _watch(self, row: dict[str, Any]) -> None:
@@ -158,7 +158,7 @@ def conduct(plan: Plan, run: RunFolder, on_step: Callable[[], None] = lambda: No
                 previous = str(experiment.checkpoint(experiment.step)) if index else None
                 with _seeded(seed, "start", index):
                     method.on_task_start(index, stage.task, previous)
-                experiment.agent.learner.start_task()
+                experiment.agent.start_task()
             while experiment.step < stage.steps[-1]:
                 with _seeded(seed, experiment.step):
                     experiment.train(index)
@@ -167,4 +167,6 @@ def conduct(plan: Plan, run: RunFolder, on_step: Callable[[], None] = lambda: No
                     method.on_task_end(index, stage.task, str(experiment.checkpoint(experiment.step)))
     except RunError as error:
         raise RunError(f"Stopped at step {experiment.step}: {error}") from error
+    finally:
+        experiment.agent.close()
     run.record(**transfer_metrics(run.results["success"], len(plan.stages), not method.interleaved))

@@ -102,5 +102,5 @@ def describe_host(config: Config) -> dict[str, Any]:
         "python": platform.python_version(),
         **{name: _version(name) for name in ("clagent", "torch", "transformers", "tokenizers", "peft", "numpy")},
         "git_commit": _commit(),
-        "model_revision": _revision(config.model_path),
+        "model_revision": None if config.sampler == "openai" else _revision(config.model_path),
     }

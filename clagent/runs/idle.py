@@ -31,6 +31,13 @@ def _idle(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "memory", f"with method={method.name}"
     if not plan.method.trains:
         yield from ((key, f"with method={method.name}") for key in ("algorithm", "actor_rollout_ref.actor"))
+    unused = [] if config.sampler == "vllm" else ["vllm", "actor_rollout_ref.actor.importance_cap"]
+    unused += {"local": ["endpoint"], "openai": ["lora", "tokenizer_path", "chat_template"]}.get(config.sampler, [])
+    yield from ((key, f"with sampler={config.sampler}") for key in unused)
+    if config.endpoint.url:
+        yield from ((f"vllm.{key}", "on a server") for key in ("gpu_memory_utilization", "enforce_eager"))
+    if config.learner == "local":
+        yield "ray", "with learner=local"
     if not config.warm_start.steps:
         yield from (
             (f"warm_start.{key}", "while warm_start.steps is 0") for key in ("source", "tasks", "env_groups", "lr")

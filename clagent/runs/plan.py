@@ -18,6 +18,7 @@ from ..core.tables import read_table
 from ..envs.task import Task, make_tasks, reply_mode
 from ..memory.context import MEMORIES
 from ..policy.source import check_source, read_template
+from ..scale.needs import check_back_ends
 
 # %% ../../nbs/runs/plan.ipynb #c64db779
 @dataclass(frozen=True)
@@ -48,7 +49,11 @@ def make_plan(config: Config, ask_hub: bool = True) -> Plan:
         notice = f"steps_per_task gives {last} steps in all, so trainer.total_training_steps has no effect."
         warnings.warn(notice, ClagentWarning, stacklevel=2)
     tasks = make_tasks(config)
-    mode = reply_mode(config.agent_proxy, tasks.values())
+    hosted = config.sampler == "openai"
+    mode = (
+        "free" if hosted and config.agent_proxy.reply_mode == "auto" else reply_mode(config.agent_proxy, tasks.values())
+    )
+    check_back_ends(config, method, mode)
     sampling, bonus = config.actor_rollout_ref.rollout, config.actor_rollout_ref.actor.entropy_coeff
     if mode == "free" and (sampling.temperature > 1.5 or bonus > 0.1):
         notice = (
@@ -62,7 +67,8 @@ def make_plan(config: Config, ask_hub: bool = True) -> Plan:
         read_table(config.warm_start.source)
     if config.chat_template:
         read_template(config.chat_template)
-    check_source("model_path", config.model_path, "config.json", ask_hub)
+    if not hosted:
+        check_source("model_path", config.model_path, "config.json", ask_hub)
     if config.tokenizer_path:
         check_source("tokenizer_path", config.tokenizer_path, "tokenizer_config.json", ask_hub)
     text = read_text(path, 10_000_000) if (path := config.trainer.general_text) else None

@@ -9,7 +9,8 @@ __all__ = ['score_checkpoint', 'describe_scores', 'export_adapter']
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -24,13 +25,16 @@ from .plan import Plan, make_plan
 from .saved import differing, essentials, find_checkpoint
 
 if TYPE_CHECKING:
-    from clagent.runs.agent import Agent
+    from clagent.runs.agent import BaseAgent
 
 # %% ../../nbs/runs/reuse.ipynb #68160a0c
 def _plan(stored: Config, overrides: Sequence[str]) -> tuple[Plan, list[str]]:
     "The plan of a stored run with `overrides`, and the tasks to score."
     layer = command_line_layer(list(overrides))
-    config = checked(Config, merged(stored.model_dump(), {"plugins": []}, layer))
+    here = {} if stored.sampler == "openai" else {"sampler": "local", "learner": "local"}  # the run's may be gone
+    if (layer.get("sampler", stored.sampler) == "openai") != (stored.sampler == "openai"):
+        raise InputError("sampler=openai can score only a run that used it, and such a run needs it.")
+    config = checked(Config, merged(stored.model_dump(), {"plugins": []} | here, layer))
     for key in differing(essentials(stored), essentials(config)):
         if key.startswith(("lora.", "continual_learning.")):
             raise InputError(f"{key} belongs to the checkpoint, and cannot be changed.")
@@ -44,12 +48,13 @@ def _plan(stored: Config, overrides: Sequence[str]) -> tuple[Plan, list[str]]:
     return plan, list(dict.fromkeys(wanted if "tasks" in layer else plan.columns))
 
 
-def _restored(plan: Plan, checkpoint: Path) -> tuple["Agent", dict[str, Any]]:
+@contextmanager
+def _restored(plan: Plan, checkpoint: Path) -> Iterator[tuple["BaseAgent", dict[str, Any]]]:
     select_gpus(plan.config)
-    from clagent.runs.agent import Agent  # only now: PyTorch takes seconds to import
+    from clagent.runs.agent import make_agent  # only now: PyTorch takes seconds to import
 
-    agent = Agent(plan)
-    return agent, agent.restore(checkpoint)
+    with closing(make_agent(plan)) as agent:
+        yield agent, agent.restore(checkpoint)
 
 # %% ../../nbs/runs/reuse.ipynb #73693f61
 def score_checkpoint(
@@ -58,8 +63,8 @@ def score_checkpoint(
     "The scores of a checkpoint, or of a run folder's last one."
     run, checkpoint = find_checkpoint(name)
     plan, tags = _plan(run.config, overrides)
-    agent, metadata = _restored(plan, checkpoint)
-    size, scores = getattr(plan.config.es_manager, split).env_groups, [agent.score(tag, split) for tag in tags]
+    with _restored(plan, checkpoint) as (agent, metadata):
+        size, scores = getattr(plan.config.es_manager, split).env_groups, [agent.score(tag, split) for tag in tags]
     return {
         "checkpoint": str(checkpoint),
         "step": metadata["step"],
@@ -94,8 +99,8 @@ def export_adapter(
     plan = _plan(run.config, overrides)[0]
     if task is not None and task not in plan.tasks:
         raise unknown("task", task, plan.tasks)
-    with tempfile.TemporaryDirectory() as scratch:
-        _restored(plan, checkpoint)[0].export(Path(scratch), task)
+    with tempfile.TemporaryDirectory() as scratch, _restored(plan, checkpoint) as (agent, _):
+        agent.export(Path(scratch), task)
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:

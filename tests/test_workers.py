@@ -1,0 +1,193 @@
+"""Real Ray workers, from Ray Train and from verl, against the local learner."""
+
+import os
+import signal
+import subprocess
+import time
+from contextlib import closing, nullcontext
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import clagent
+from clagent.policy.tree import spread
+from clagent.rl.learner import LocalLearner
+from clagent.rl.scoring import inputs
+from clagent.runs import agent
+from clagent.runs.compose import load_config
+from clagent.runs.plan import make_plan
+from clagent.scale import remote
+
+pytestmark = pytest.mark.scale
+
+SGD = "actor_rollout_ref.actor.optim={name:sgd,lr:0.1,grad_clip:1000}"
+KL = "actor_rollout_ref.actor={kl_loss_coef:0.1,kl_reference:task_start,ppo_epochs:2}"
+
+
+def distance(found, expected):
+    assert found.keys() == expected.keys()
+    first, second = (torch.cat([side[key].flatten() for key in sorted(side)]) for side in (found, expected))
+    return float((first - second).norm() / second.norm())
+
+
+def final(run, part="actor/stack"):
+    return load_file(run.folder / f"checkpoints/global_step_{run.results['steps'][-1]}/{part}.safetensors")
+
+
+def products(stack):
+    """What each adapter adds to its layer. A and B alone may differ in their signs, which an SVD leaves open."""
+    return {key: stack[key.replace("lora_A", "lora_B")] @ a for key, a in stack.items() if "lora_A" in key}
+
+
+def stop_before(patch, step):
+    usual = agent.train_step
+
+    def stopping(player, learner, task, config, number, observe):
+        if number == step:
+            raise KeyboardInterrupt
+        return usual(player, learner, task, config, number, observe)
+
+    patch.setattr(agent, "train_step", stopping)
+
+
+@pytest.fixture(scope="class", params=["fsdp", "verl"])
+def learner(request, blank, small):
+    """The setting for a back end. Its two workers take long to start, so all runs of a test class share them."""
+    word = f"learner={request.param}"
+    with (
+        remote.crew_for(load_config(blank, [*small, word, "ray.timeout=180"])) as crew,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr(remote, "crew_for", lambda config: nullcontext(crew))
+        yield word
+
+
+@pytest.fixture(scope="module")
+def recorded(train):
+    """The settings of an O-LoRA run, and its four batches. Its episodes differ in length."""
+    words = (
+        "method=olora",
+        "tasks=[MiniSokoban,Colours]",
+        "es_manager.train.env_groups=5",
+        "micro_batch_tokens=150",
+        SGD,
+    )
+    batches, update = [], LocalLearner.update
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(LocalLearner, "update", lambda self, batch: batches.append(batch) or update(self, batch))
+        return train(*words, "lambda_ortho=0.05").config, batches
+
+
+def replayed(config, batches, weight=0.05, **settings):
+    """For each batch, the change of the weights and the metrics. The second task begins at the third."""
+    method = config.continual_learning.method.model_copy(update={"lambda_ortho": weight})
+    stream, steps = config.continual_learning.model_copy(update={"method": method}), []
+    with closing(agent.Agent(make_plan(config.model_copy(update={"continual_learning": stream, **settings})))) as own:
+        for number, batch in enumerate(batches):
+            if number % 2 == 0:
+                own.plan.method.on_task_start(number // 2, "")
+                own.start_task()
+            weights = own.learner.policy.adapters.weights()
+            before = {key: tensor.detach().clone() for key, tensor in weights.items()}
+            metrics = own.learner.update(batch)
+            steps.append(({key: weights[key].detach() - before[key] for key in weights}, metrics))
+    return steps
+
+
+class TestSharedWorkers:
+    def test_updates_equal_the_local_ones_across_a_task_boundary(self, learner, recorded):
+        config, batches = recorded
+        sequences = [inputs(lesson.sample) for episode in batches[0] for lesson in episode]
+        assert len({sum(len(sequences[index]) for index in part) for part in spread(sequences, 2)}) == 2
+        expected = replayed(config, batches)
+        for (change, metrics), (local_change, local) in zip(
+            replayed(config, batches, learner=learner.partition("=")[2]), expected, strict=True
+        ):
+            assert distance(change, local_change) < 1e-4  # with SGD, this is the gradient too
+            for key in "actor/grad_norm", "cl/penalty_grad_norm", "actor/entropy":
+                assert metrics[key] == pytest.approx(local[key], rel=1e-4)
+        for wrong in 0.0, 0.1:  # the penalty dropped, and counted by each of two workers
+            assert distance(replayed(config, batches, wrong)[2][0], expected[2][0]) > 1e-2
+
+    @pytest.mark.parametrize(
+        "words",
+        [
+            *([f"method={name}"] for name in ("baseline", "inclora", "isolated", "ewc", "inflora", "mix", "replay")),
+            ["method=rehearsal", "lora.top_layers=1"],
+            ["method=noisy", "warm_start={steps:1,tasks:[MiniBandit]}", "tasks=[MiniBandit,Colours]"],
+            ["method=olora", "algorithm.adv_estimator=gae", "ppo_mini_batch_size=9", KL],
+            ["method=olora", "system.gradient_checkpointing=true", "es_manager.train.env_groups=1"],
+            ["agent_proxy.reply_mode=free", "actor_rollout_ref.rollout.response_length=6"],
+        ],
+        ids=" ".join,
+    )
+    def test_every_method_gives_the_local_run(self, learner, train, words):
+        there, here = train(SGD, *words, learner), train(SGD, *words)
+        assert there.results["success"] == here.results["success"]
+        for found, expected in zip(there.rows(), here.rows(), strict=True):
+            keys = [key for key in expected if not key.startswith(("timing", "perf", "task"))]
+            assert [found[key] for key in keys] == pytest.approx([expected[key] for key in keys], rel=1e-3, abs=1e-5)
+        if "method=replay" not in words:
+            assert distance(products(final(there)), products(final(here))) < 1e-3
+
+    def test_a_checkpoint_resumes_on_another_back_end(self, learner, train, tmp_path):
+        words = "method=rehearsal", "algorithm.adv_estimator=gae", "save_freq=1", KL
+        whole = {name: train(*words, name) for name in (learner, "learner=local")}
+        moves = {2: (learner, "learner=local"), 3: ("learner=local", learner), 4: (learner, learner)}
+        for step, (first, second) in moves.items():
+            with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+                stop_before(patch, step)
+                train(*words, first, out=tmp_path / (first + second))
+            resumed = clagent.resume(tmp_path / (first + second), overrides=[second])
+            for part in "actor/stack", "actor/optimizer", "critic/value_head":
+                assert distance(final(resumed, part), final(whole[first], part)) <= (0 if first == second else 2e-3)
+
+    def test_nothing_listens_or_connects_beyond_loopback(self, learner):
+        family = psutil.Process().children(recursive=True)
+        sockets = [one for member in family if member.status() != "zombie" for one in member.net_connections("inet")]
+        assert sum(one.status == "LISTEN" for one in sockets) > 4
+        addresses = {end.ip for one in sockets for end in (one.laddr, one.raddr) if end}
+        assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+        (reporter,) = [member for member in family if "--modules-to-load=UsageStatsHead" in member.cmdline()]
+        assert reporter.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
+        assert Path(reporter.environ()["HOME"], "ray_bootstrap_config.yaml").exists()
+
+    def test_a_workers_error_reads_as_the_local_one(self, learner, train):
+        with pytest.raises(clagent.RunError, match=r"Stopped at step 1: The loss is not finite \(cl/stray_loss\)"):
+            train("method=stray", learner)
+
+
+@pytest.mark.parametrize(("first", "second"), [("fsdp", "verl"), ("verl", "fsdp")])
+def test_a_killed_worker_stops_the_run_and_one_worker_resumes_it(
+    cli, blank, small, toys, train, tmp_path, first, second
+):
+    words = [*small, "tasks=[Colours,Animals]", "method=troubled", SGD, f"plugins=[{toys}]", "trainer.logger=[]"]
+    command = [*cli.command, "run", str(blank), *words, f"learner={first}", "--out", "run"]
+    variables = os.environ | {"TROUBLE": "wait at penalty", "TROUBLE_FOLDER": str(tmp_path)}
+    with psutil.Popen(command, cwd=tmp_path, env=variables, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            while not (tmp_path / "waiting").exists():
+                assert process.poll() is None, process.stderr.read()
+                time.sleep(0.2)
+            family = process.children(recursive=True)
+            (worker,) = [member for member in family if member.pid == int((tmp_path / "waiting").read_text())]
+            worker.send_signal(signal.SIGKILL)
+            message = process.communicate(timeout=120)[1]
+        finally:
+            if process.poll() is None:
+                process.kill()
+    assert process.returncode == 1 and "A worker failed" in message and "Traceback" not in message, message
+    assert all(member.status() == "zombie" for member in psutil.wait_procs(family, timeout=20)[1])
+
+    done = cli("resume", "run", f"plugins=[{toys}]", f"learner={second}", "ray.workers=1", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert distance(final(clagent.load_run(tmp_path / "run")), final(train("method=troubled", SGD))) < 1e-4
+
+
+def test_too_few_devices_is_one_line(blank, small):
+    config = load_config(blank, [*small, "learner=fsdp", "system.device=cuda", "ray.workers=64"])
+    with pytest.raises(clagent.InputError, match="needs 64 free GPUs"), remote.crew_for(config):
+        pass
