@@ -39,7 +39,7 @@ test-scale: .tools/vllm/.installed ## Real Ray, verl and vLLM
 	scripts/loopback_only .tools/vllm/bin/python -m pytest -m vllm
 
 .tools/vllm/.installed: .venv/.installed tests/vllm.lock
-	.venv/bin/pip install --quiet --constraint requirements.lock --editable ".[verl]"
+	.venv/bin/pip install --quiet --constraint requirements.lock --editable ".[bench,verl]"
 	.venv/bin/python -m venv --clear --without-pip .tools/vllm
 	.venv/bin/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$(.tools/vllm/bin/python -c 'import site; print(site.getsitepackages()[0])')/project.pth"

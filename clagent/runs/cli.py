@@ -130,6 +130,13 @@ def _export(args: argparse.Namespace) -> None:
     print(f"The PEFT adapter: {export_adapter(args.folder, args.destination, args.task, args.words)}")
 
 # %% ../../nbs/runs/cli.ipynb #8b1188fa
+def _bench(args: argparse.Namespace) -> None:
+    from clagent.runs.bench import bench, describe_bench
+
+    found = bench([word for word in args.words if "=" not in word], [word for word in args.words if "=" in word])
+    print(json.dumps(found) if args.json else describe_bench(found))
+
+
 def _envs(args: argparse.Namespace) -> None:
     from clagent.envs.play import describe_envs
 
@@ -198,6 +205,8 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument("words", nargs="*", default=[], metavar="key=value")
     resume.add_argument("words", nargs="*", metavar="key=value", help="plugins, or other back ends and devices")
     command(_envs, "list the environments").add_argument("words", nargs="*", metavar="plugins=[FILE,...]")
+    bench = command(_bench, "time whole training steps beside those of TRL and of padded batches")
+    bench.add_argument("words", nargs="*", metavar="bandit | gsm8k | sokoban | key=value", help="by default, all three")
     play = command(_play, "play an environment at the terminal", has_json=False)
     play.add_argument("tag", metavar="TAG")
     play.add_argument("words", nargs="*", metavar="setting=value")

@@ -42,7 +42,7 @@ class Crew:
 
     def call(self, name: str, *arguments: Any) -> list[Any]:
         "What this method of each `Replica` returns."
-        ray, deadline, found = self.cluster.ray, time.monotonic() + self._timeout, {}
+        ray, deadline, found = self.cluster.ray, time.monotonic() + self._timeout, dict[Any, Any]()
         waiting = answers = self._send(ray.put((name, arguments)))
         while waiting:
             ready, waiting = ray.wait(waiting, timeout=0.2)

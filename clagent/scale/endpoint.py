@@ -16,7 +16,8 @@ from ..core.config import Endpoint
 from ..core.errors import InputError, RunError, require
 
 # %% ../../nbs/scale/endpoint.ipynb #699ea6e5
-_T, _R = TypeVar("_T"), TypeVar("_R")
+_T = TypeVar("_T")
+_R = TypeVar("_R")
 
 
 class Refusal(RunError):

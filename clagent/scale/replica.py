@@ -59,7 +59,7 @@ class Replica:
     def join(self, config: Config, address: tuple[str, int], count: int, paths: list[str]) -> None:
         sys.path += [path for path in paths if path not in sys.path]  # a plug-in may import the files beside it
         patience, listening = timedelta(seconds=config.ray.timeout), None if self.rank else self._socket.detach()
-        store = distributed.TCPStore(*address, count, not self.rank, patience, master_listen_fd=listening)
+        store = distributed.TCPStore(*address, count, not self.rank, patience, master_listen_fd=listening)  # type: ignore[attr-defined]
         backend = "cpu:gloo,cuda:nccl" if config.system.device == "cuda" else "gloo"
         distributed.init_process_group(backend, store=store, rank=self.rank, world_size=count, timeout=patience)
 
