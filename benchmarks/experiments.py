@@ -6,6 +6,7 @@ from pathlib import Path
 
 Runs = dict[str, list[str]]
 METHOD = "continual_learning.method"
+PENALTY = "actor_rollout_ref.actor.optim.penalty_step"
 TIMED = ("quickstart_olora_0",)  # it gets the whole machine, and the others one thread each
 
 # Every method that has a setting gets three values of its main one, judged on the validation problems of one more seed.
@@ -48,7 +49,8 @@ def experiments() -> dict[str, Runs]:
         "actor_rollout_ref.rollout.state_filter_share=1",
     ]
     untested = ["es_manager.test.env_groups=1", "trainer.general_tokens=0", "es_manager.val.env_groups=64"]
-    tuning = ["conflict", "seed=100", "test_freq=1000", *untested]
+    short = ["conflict", "steps_per_task={ConflictA:20,ConflictB:40}", "test_freq=1000", *untested[:2]]
+    tuning = [*short, "seed=100", untested[2], f"{PENALTY}=separate"]
     quickstart = _methods("quickstart", ["quickstart"], "olora")
     controls = _methods("conflict", ["conflict"], "baseline inclora olora")
     found = {
@@ -58,6 +60,13 @@ def experiments() -> dict[str, Runs]:
             f"tuning_{method}_{value}": [*tuning, f"method={method}", f"{key}={value}"]
             for method, (key, values) in TUNING.items()
             for value in values
+        },
+        "penalty_step": {
+            f"penalty_{method}_{step}_{seed}": [*short, f"method={method}", f"{PENALTY}={step}", f"seed={seed}"]
+            + [f"{METHOD}.lambda_rehearsal=0.5"] * (method == "rehearsal" and step == "separate")
+            for method in ("olora", "ewc", "rehearsal")
+            for step in ("separate", "joint")
+            for seed in (0, 1)
         },
         "conflict": controls
         | _methods("conflict", ["conflict"], "isolated rehearsal inflora ewc mix replay")
@@ -69,7 +78,7 @@ def experiments() -> dict[str, Runs]:
         | _seeded("conflict_lambda_high", "conflict", "method=olora", "lambda_ortho=50"),
         "methods": quickstart | _methods("quickstart", ["quickstart"], "baseline mix replay"),
         "footprint": {
-            f"footprint_{n}": ["conflict", "method=olora", f"steps_per_task={{ConflictA:{20 * n},ConflictB:{40 * n}}}"]
+            f"footprint_{n}": ["conflict", "method=olora", f"steps_per_task={{ConflictA:{20 * n},ConflictB:{60 * n}}}"]
             for n in (1, 10)
         },
     }

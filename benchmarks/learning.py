@@ -71,8 +71,16 @@ def _scores(run: clagent.Run) -> list[dict[str, Any]]:
 
 def _validation(run: clagent.Run) -> list[dict[str, Any]]:
     scores = {tag: run.rows()[-1][f"val-env/{tag}/success"] for tag in run.results["tasks"]}
-    _, method, value = run.folder.name.split("_")
-    return [{"method": method, "value": value, **scores, "average": sum(scores.values()) / len(scores)}]
+    _, method, value, *_ = run.folder.name.split("_")
+    return [
+        {
+            "method": method,
+            "value": value,
+            "seed": run.config.seed,
+            **scores,
+            "average": sum(scores.values()) / len(scores),
+        }
+    ]
 
 
 def _footprint(run: clagent.Run) -> list[dict[str, Any]]:
@@ -83,7 +91,8 @@ def _footprint(run: clagent.Run) -> list[dict[str, Any]]:
     return [row | {"checkpoint_share": saving / metrics["timing_s/total"].max()} | _cost(run)]
 
 
-TABLES = {"quickstart": _scores, "critic": _scores, "tables": _scores, "tuning": _validation, "footprint": _footprint}
+TABLES = {"quickstart": _scores, "critic": _scores, "tables": _scores, "footprint": _footprint}
+TABLES |= {"tuning": _validation, "penalty_step": _validation}
 
 
 def collect(name: str, folders: list[Path], figures: Path) -> str:

@@ -29,6 +29,7 @@ class BaseCLMethod:
     interleaved: ClassVar[bool] = False  # the steps go round the tasks, and the whole run is one task to the hooks
     trains: ClassVar[bool] = True  # whether there are updates at all
     stacks: ClassVar[bool] = False  # each stage adds an adapter to the active ones, so vLLM needs room for them all
+    penalty_step: ClassVar[str] = "separate"  # or "joint": what the optimiser's setting of that name is by default
     memory: ClassVar[str | None] = None  # replaces the configuration's
 
     # These are set before the first task starts. There is then one trainable adapter.

@@ -47,6 +47,7 @@ class _RehearsalSettings(StoreSettings):
 @register_cl_method("rehearsal")
 class _Rehearsal(StoringMethod):
     schema = _RehearsalSettings
+    penalty_step = "joint"  # what the two losses have in common has to cancel before Adam scales the rest
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)

@@ -126,8 +126,8 @@ class Optim(Settings):
     "Weight decay of the adapter in training."
     grad_clip: _Positive = 1.0
     "The largest norm of the task's gradient."
-    penalty_step: Literal["separate", "joint"] = "separate"
-    "`separate` keeps a method's penalty out of the task's clipping and Adam moments; `joint` adds the gradients first."
+    penalty_step: Literal["auto", "separate", "joint"] = "auto"
+    "`separate` keeps a penalty out of the task's clipping and Adam; `joint` adds it first. `auto` asks the method."
 
 # %% ../../nbs/core/config.ipynb #8ef09580
 class Actor(Settings):

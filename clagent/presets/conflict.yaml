@@ -11,6 +11,6 @@ actor_rollout_ref:
     entropy_coeff: 0.1
   rollout: {state_filter_share: 1}
 continual_learning:
-  method: {name: baseline, lambda_ewc: 30, lambda_rehearsal: 0.5}
-  steps_per_task: {ConflictA: 20, ConflictB: 40, default: 30}
+  method: {name: baseline, lambda_ewc: 30}
+  steps_per_task: {ConflictA: 20, ConflictB: 60, default: 30}
 trainer: {test_freq: 20, val_tasks: all}

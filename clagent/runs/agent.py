@@ -10,6 +10,8 @@ from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
+from ..continual.base import BaseCLMethod
+from ..core.config import Config
 from ..core.errors import InputError
 from ..core.records import Episode, Tokens
 from ..eval.general import general_ability
@@ -93,15 +95,20 @@ class _HostedAgent(BaseAgent):
         return episodes, metrics | tokens | {"perf/tokens_per_second": sum(player.used) / metrics["timing_s/step"]}
 
 # %% ../../nbs/runs/agent.ipynb #044e310c
+def _as_the_method_wants(config: Config, method: BaseCLMethod) -> Config:
+    values = config.model_dump()
+    values["lora"]["rank"] = method.first_rank() or config.lora.rank
+    if (optim := values["actor_rollout_ref"]["actor"]["optim"])["penalty_step"] == "auto":
+        optim["penalty_step"] = method.penalty_step
+    return Config(**values)
+
+
 class Agent(BaseAgent):
     "An agent with a model of its own."
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        method, lora = plan.method, plan.config.lora
-        config = plan.config.model_copy(
-            update={"lora": lora.model_copy(update={"rank": method.first_rank() or lora.rank})}
-        )
+        method, config = plan.method, _as_the_method_wants(plan.config, plan.method)
         method.policy = policy = load_policy(config)
         method.adapters = policy.adapters
         self.learner, self._sampler, self._started = start_back_ends(policy, config, method, plan.reply_mode == "free")

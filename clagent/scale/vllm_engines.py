@@ -8,8 +8,10 @@ __all__ = ['Job', 'Completion', 'Engine', 'Server', 'InProcess']
 # %% ../../nbs/scale/vllm_engines.ipynb #d5edb65c
 import gc
 import os
+import sys
 import uuid
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -114,7 +116,8 @@ class InProcess:
         self._vllm, self._count, threads = require("vllm", "vllm"), 0, torch.get_num_threads()
         self._adapter: Any = None
         try:
-            self._llm = self._vllm.LLM(**_options(config, model, rank))
+            with redirect_stdout(sys.__stdout__):  # vLLM wants its file descriptor, which a notebook's may lack
+                self._llm = self._vllm.LLM(**_options(config, model, rank))
         except (ValueError, RuntimeError) as error:
             raise InputError(f"vLLM cannot start: {error}") from error
         torch.set_num_threads(threads)
