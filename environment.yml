@@ -12,4 +12,4 @@ dependencies:
   - pip:
       - torch==2.13.0
       - --editable .[bench,dev,reasoning-gym,verl,vllm]
-      - rllm @ git+https://github.com/rllm-org/rllm@9beb6e0
+      - rllm @ git+https://github.com/rllm-org/rllm@9beb6e0f676a46d38858991fd79ac5f8e0b16d4c
