@@ -4,6 +4,7 @@ import math
 import random
 import warnings
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,9 +16,11 @@ from peft import LoraConfig, get_peft_model
 from clagent import ClagentWarning
 from clagent.core.config import Config
 from clagent.core.records import Request, Sample
+from clagent.policy import relay
 from clagent.policy.model import Policy
 from clagent.policy.replies import choice_tree
 from clagent.policy.sampler import LocalSampler
+from clagent.policy.thrift import checkpoint_blocks
 from clagent.policy.tiny import tiny_model, tiny_tokenizer
 from clagent.rl import scoring
 from clagent.rl.advantages import Lesson
@@ -186,4 +189,45 @@ def test_any_batch_has_the_dense_gradient(twins, turns, budget, seed):
         sample = Sample(prompt, reply, (), (None,) * len(reply) if free else ((1, 2, 3), *later), temperature)
         ratios = rng.choices([0.5, 0.9, 1.25, 1.6, 4.0], k=6)
         lessons.append(twins.lesson(sample, ratios, [rng.gauss(0, 1) for _ in range(6)]))
-    twins.check(lessons, budget)
+    with mock.patch.object(relay, "_SHORTEST", 1):  # so that micro-batches borrow even these short prefixes
+        twins.check(lessons, budget)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("top_layers", [None, 1])
+def test_micro_batches_compute_a_long_prefix_once(device, top_layers, recompute):
+    policy = Policy(
+        tiny_model().to(device), tiny_tokenizer(), config().lora.model_copy(update={"top_layers": top_layers})
+    )
+    if recompute:
+        checkpoint_blocks(policy.model)
+    policy.adapters.assign({key: torch.randn_like(weight) / 10 for key, weight in policy.adapters.weights().items()})
+    sampler, found = LocalSampler(policy, 1), []
+    requests = [Request((*range(200), *[n // 2] * 20, *[n] * 20), n, max_tokens=3) for n in range(6)]
+    lessons = [Lesson(sample, np.ones(len(sample.decisions))) for sample in sampler.sample(requests)]
+    for budget in 10_000, 250:
+        learner = LocalLearner(policy, config(budget))
+        learner.optimiser.step = lambda penalty: (0.0, 0.0)
+        with policy.reusing(sampler.cache):
+            tokens = learner.update([lessons])["perf/update_tokens"]
+        found.append((tokens, {key: weight.grad for key, weight in policy.adapters.trainable().items()}))
+    assert found[1][0] == found[0][0] + 5  # one token at each cut
+    torch.testing.assert_close(found[1][1], found[0][1], atol=1e-5, rtol=1e-3)
+
+
+def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(twins, monkeypatch):
+    lessons = [twins.lesson(Sample((n,) * 30, (5,), (), (None,)), [1.0], [1.0]) for n in range(1, 4)]
+    lessons += [twins.lesson(Sample((n,) * 10, (5,), (), (None,)), [1.0], [1.0]) for n in range(4, 10)]
+    states, sizes = twins.policy.states, []
+
+    def cramped(tree, relay=None):
+        if torch.is_grad_enabled() and (
+            sizes.append(len(tree)) or len(sizes) == 2
+        ):  # with a gradient left by the first
+            raise torch.OutOfMemoryError
+        return states(tree, relay)
+
+    monkeypatch.setattr(twins.policy, "states", cramped)
+    with pytest.warns(ClagentWarning, match="micro_batch_tokens is now 32"):
+        twins.check(lessons, 64)
+    assert sum(sizes[2:]) == 150 and max(sizes[2:]) <= 32

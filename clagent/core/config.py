@@ -112,7 +112,7 @@ class Rollout(Settings):
     state_filter_share: Annotated[float, Field(gt=0, le=1, strict=True)] = 1.0
     "Then train only on the prompts that hold this share of the absolute advantage and entropy bonus."
     kv_cache_mb: _Count | None = None
-    "Size of the sampler's cache. By default 512; on CUDA a fifth of the device, or what is left of vLLM's share."
+    "The most that the sampler's cache takes. By default 2048; on CUDA a fifth of the device, or vLLM's share."
 
 
 class Optim(Settings):

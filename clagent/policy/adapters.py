@@ -28,6 +28,8 @@ from ..core.seeds import derive_seed
 # %% ../../nbs/policy/adapters.ipynb #dfb8daa5
 def _joined(layer: Any, names: Sequence[str]) -> tuple[Tensor, Tensor]:
     "The A and B of one adapter that does what `names` do together."
+    if len(names) == 1 and layer.scaling[names[0]] == 1:  # copying costs as much as a few tokens' products
+        return layer.lora_A[names[0]].weight, layer.lora_B[names[0]].weight
     a = torch.cat([layer.lora_A[name].weight for name in names])
     return a, torch.cat([layer.lora_B[name].weight * layer.scaling[name] for name in names], dim=1)
 

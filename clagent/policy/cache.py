@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .attention import KeyValues, tree_states
+from ..core.records import Tokens
+from .attention import KeyValues, Slot, tree_states
 from .thrift import Budget
 from .tree import PrefixTree
 from .trunk import Trunk
@@ -39,10 +40,23 @@ class TreeCache:
     def _extend(self, tokens: int) -> None:
         new = range(self._done, min(self._done + tokens, len(self.tree)))
         with self._trunk.recorded() if self._trunk else nullcontext(None) as outputs:
-            self._states = self._store.write((-1, 0), new, tree_states(self.model, self.tree, new, self._store))
+            self._states = tree_states(self.model, self.tree, new, self._store)
         if outputs:
             self._below = self._store.write((-1, 1), new, outputs[0])
         self._done, self.computed = new.stop, self.computed + len(new)
+
+    def along(self, tokens: Tokens) -> dict[Slot, Tensor]:
+        "A copy of all that is kept for each of `tokens`."
+        if len(self.tree) + len(tokens) > self.capacity:
+            self.clear()
+        self.states([end := self.tree.add(tokens)])
+        nodes = torch.tensor(self.tree.path(end), device=self.model.device)
+        return {slot: kept[nodes] for slot, kept in self._store.slots.items()}
+
+    def spare(self) -> None:
+        "Give back the memory of the keys and values, if it is much. Only `trunk_outputs` works until `clear`."
+        if len(self.tree) > self.capacity // 8:
+            self._store = KeyValues(self.capacity)
 
     def trunk_outputs(self, tree: PrefixTree) -> Tensor | None:
         "What the frozen trunk gave for each node of `tree`, if all have been computed here."

@@ -25,6 +25,7 @@ from .attention import TREE_ATTENTION, padded_states, tree_states
 from .cache import TreeCache
 from .chat import Chat
 from .head import logits
+from .relay import Relay
 from .source import read_template
 from .thrift import checkpoint_blocks
 from .tree import PrefixTree
@@ -123,11 +124,19 @@ class Policy:
         finally:
             self._sampled = None
 
-    def states(self, tree: PrefixTree) -> Tensor:
+    def sampling_is_over(self) -> None:
+        "The adapters are about to change, so the update can have the memory of the sampler's cache."
+        if self._sampled:
+            self._sampled.spare()
+            self.adapters.version += 1  # so that the sampler clears it, even if no step follows
+
+    def states(self, tree: PrefixTree, relay: Relay | None = None) -> Tensor:
         "The last hidden state of every node."
-        below = self._sampled.trunk_outputs(tree) if self._sampled else None
-        with self.trunk.replaced(below) if self.trunk and below is not None else nullcontext():
-            return tree_states(self.model, tree) if self.takes_trees else padded_states(self.model, tree)
+        if not self.takes_trees:
+            return padded_states(self.model, tree)
+        below, first = self._sampled.trunk_outputs(tree) if self._sampled else None, relay.skipped if relay else 0
+        with self.trunk.replaced(below[first:]) if self.trunk and below is not None else nullcontext():
+            return tree_states(self.model, tree, range(first, len(tree)), relay)
 
 # %% ../../nbs/policy/model.ipynb #d4e14021
 @contextmanager

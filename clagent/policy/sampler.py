@@ -23,7 +23,7 @@ from .tree import pack
 def _capacity(policy: Policy, megabytes: int | None) -> int:
     "How many tokens fit in the cache."
     model, config = policy.model, policy.model.config.get_text_config()
-    size = (megabytes or 512) << 20
+    size = (megabytes or 2048) << 20
     if megabytes is None and model.device.type == "cuda":
         size = torch.cuda.get_device_properties(model.device).total_memory // 5
     heads = getattr(config, "num_attention_heads", 1)

@@ -25,7 +25,7 @@ from .advantages import Floats, Lesson
 from .critic import ValueHead
 from .objective import Share, objective
 from .optimiser import Optimiser
-from .scoring import Forward, forward, micro_batches
+from .scoring import Forward, passes
 
 # %% ../../nbs/rl/learner.ipynb #437c38a0
 class _Reference:
@@ -106,12 +106,12 @@ class LocalLearner:
             self.critic.restart_optimiser()
             self.critic.optimiser.load(parts["critic/optimizer"])
 
-    def _each(self, samples: Sequence[Sample], work: Callable[[list[int], float], _T]) -> list[_T]:
-        "What `work` gives for the indices of each micro-batch. It scales any gradient by its second argument."
+    def _each(self, samples: Sequence[Sample], work: Callable[[list[int], Forward, float], _T]) -> list[_T]:
+        "What `work` gives for the indices and the pass of each micro-batch. It scales any gradient by the number."
 
         def attempt(tokens: int) -> list[_T]:
             self.optimiser.clear()
-            return [work(part, 1.0) for part in micro_batches(self.policy, samples, tokens)]
+            return [work(part, passed, 1.0) for part, passed in passes(self.policy, samples, tokens)]
 
         return self._budget.fit(attempt)
 
@@ -119,9 +119,8 @@ class LocalLearner:
     def _read(self, samples: Sequence[Sample], read: Callable[[Forward], Tensor]) -> list[Floats]:
         "What `read` finds at the decisions of each sample."
 
-        def work(part: list[int], _: float) -> list[tuple[int, Floats]]:
-            own = [samples[index] for index in part]
-            pieces = read(forward(self.policy, own)).cpu().double().split([len(sample.decisions) for sample in own])
+        def work(part: list[int], passed: Forward, _: float) -> list[tuple[int, Floats]]:
+            pieces = read(passed).cpu().double().split([len(samples[index].decisions) for index in part])
             return [(index, piece.numpy()) for index, piece in zip(part, pieces, strict=True)]
 
         found = dict(chain(*self._each(samples, work)))
@@ -138,6 +137,7 @@ class LocalLearner:
 
     def update(self, episodes: Sequence[Sequence[Lesson]]) -> dict[str, float]:
         "Learn from one rollout. Metrics are means over its optimiser steps."
+        self.policy.sampling_is_over()
         size = self.config.ppo_mini_batch_size or len(episodes) or 1
         batches = [list(chain(*episodes[start : start + size])) for start in range(0, len(episodes), size)]
         batches = [batch for batch in batches if any(lesson.sample.decisions for lesson in batch)]
@@ -154,8 +154,7 @@ class LocalLearner:
     def _step(self, lessons: list[Lesson]) -> dict[str, float]:
         samples, count = [lesson.sample for lesson in lessons], sum(len(lesson.advantages) for lesson in lessons)
 
-        def work(part: list[int], weight: float) -> Share:
-            passed = forward(self.policy, [samples[index] for index in part])
+        def work(part: list[int], passed: Forward, weight: float) -> Share:
             loss, share = objective(passed, [lessons[index] for index in part], count, self.config)
             (weight * loss).backward()
             return share

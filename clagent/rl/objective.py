@@ -25,7 +25,8 @@ def _joined(arrays: Sequence[Floats | Sequence[float] | None], like: Tensor) -> 
 
 def _terms(passed: Forward, lessons: Sequence[Lesson], config: Config) -> dict[str, Tensor]:
     "The loss at each decision, and what is logged about it."
-    (logprobs, entropies), actor = passed.scores(), config.actor_rollout_ref.actor
+    actor = config.actor_rollout_ref.actor
+    logprobs, entropies = passed.scores(bonus=actor.entropy_coeff > 0)
     old = _joined([[lesson.sample.logprobs[n] for n in lesson.sample.decisions] for lesson in lessons], logprobs)
     advantages, terms = _joined([lesson.advantages for lesson in lessons], logprobs), {}
     if config.sampler != "local":
@@ -67,4 +68,4 @@ def objective(passed: Forward, lessons: Sequence[Lesson], count: int, config: Co
         features = passed.features().cpu()
         values, returns = [lesson.values for lesson in lessons], [lesson.returns for lesson in lessons]
         for_critic = features, _joined(values, features), _joined(returns, features)
-    return terms["actor/loss"].sum() / count, Share(metrics | {"perf/update_tokens": len(passed.states)}, for_critic)
+    return terms["actor/loss"].sum() / count, Share(metrics | {"perf/update_tokens": passed.computed}, for_critic)

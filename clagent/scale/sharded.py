@@ -22,7 +22,7 @@ from ..policy.thrift import blocks
 from ..policy.tree import spread
 from ..rl.learner import LocalLearner
 from ..rl.objective import Share
-from ..rl.scoring import inputs, micro_batches
+from ..rl.scoring import Forward, forward, inputs, micro_batches
 
 # %% ../../nbs/scale/sharded.ipynb #5f7f96db
 def _shard(policy: Policy, mesh: Any) -> None:
@@ -76,9 +76,11 @@ class ShardedLearner(LocalLearner):
         self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
         _shard(policy, mesh or init_device_mesh(policy.model.device.type, (self.count,)))
 
-    def _each(self, samples: Sequence[Sample], work: Callable[[list[int], float], _T]) -> list[_T]:
+    def _each(self, samples: Sequence[Sample], work: Callable[[list[int], Forward, float], _T]) -> list[_T]:
         own = _schedule(self.policy, samples, self.config.micro_batch_tokens, self.count)[self.rank]
-        results = [(work(part, weight), weight) for part, weight in own]
+        results = [
+            (work(part, forward(self.policy, [samples[n] for n in part]), weight), weight) for part, weight in own
+        ]
         return gathered([result for result, weight in results if weight])
 
     def _descend(self, shares: Sequence[Share]) -> dict[str, float]:

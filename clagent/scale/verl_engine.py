@@ -96,7 +96,6 @@ class VerlLearner(ShardedLearner):
             passed = forward(self.policy, [lesson.sample for lesson in own], states[real])
             value, share = objective(passed, own, count, self.config)
             self._shares.append(share)
-            share.metrics["perf/update_tokens"] = states.shape[0] * states.shape[1]
             return value, {}
 
         sequences = [inputs(lesson.sample) for lesson in lessons]

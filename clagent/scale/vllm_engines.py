@@ -89,7 +89,7 @@ _VARIABLES = {
 
 def _options(config: Config, model: Any, rank: int) -> dict[str, Any]:
     rollout, on_cpu = config.actor_rollout_ref.rollout, model.device.type == "cpu"
-    megabytes = rollout.kv_cache_mb or (512 if on_cpu else None)
+    megabytes = rollout.kv_cache_mb or (2048 if on_cpu else None)
     return {
         "model": os.path.expanduser(config.model_path),
         "tokenizer": os.path.expanduser(config.tokenizer_path or config.model_path),
