@@ -160,8 +160,8 @@ class TestSharedWorkers:
             train("method=stray", learner)
 
 
-@pytest.mark.parametrize(("first", "second"), [("fsdp", "verl"), ("verl", "fsdp")])
-def test_a_killed_worker_stops_the_run_and_one_worker_resumes_it(
+@pytest.mark.parametrize(("first", "second"), [("fsdp", "verl"), ("verl", "local"), ("fsdp", "Ctrl-C")])
+def test_a_killed_worker_or_ctrl_c_stops_the_run_and_another_back_end_resumes_it(
     cli, blank, small, toys, train, tmp_path, first, second
 ):
     words = [*small, "tasks=[Colours,Animals]", "method=troubled", SGD, f"plugins=[{toys}]", "trainer.logger=[]"]
@@ -174,12 +174,13 @@ def test_a_killed_worker_stops_the_run_and_one_worker_resumes_it(
                 time.sleep(0.2)
             family = process.children(recursive=True)
             (worker,) = [member for member in family if member.pid == int((tmp_path / "waiting").read_text())]
-            worker.send_signal(signal.SIGKILL)
+            process.send_signal(signal.SIGINT) if second == "Ctrl-C" else worker.send_signal(signal.SIGKILL)
             message = process.communicate(timeout=120)[1]
         finally:
             if process.poll() is None:
                 process.kill()
-    assert process.returncode == 1 and "A worker failed" in message and "Traceback" not in message, message
+    cause, second = ("Interrupted", "local") if second == "Ctrl-C" else ("A worker failed", second)
+    assert process.returncode == 1 and cause in message and "Traceback" not in message, message
     assert all(member.status() == "zombie" for member in psutil.wait_procs(family, timeout=20)[1])
 
     done = cli("resume", "run", f"plugins=[{toys}]", f"learner={second}", "ray.workers=1", cwd=tmp_path)

@@ -14,10 +14,18 @@ from ..core.config import Config
 from ..policy.adapters import targets
 from ..policy.chat import Chat
 from ..policy.model import chat_of, load_model
+from ..policy.thrift import checkpoint_blocks
 
 # %% ../../nbs/bench/plain.ipynb #0ae634ac
 def plain_model(config: Config) -> tuple[Any, Chat]:
+    "Its adapter is in the precision of the model, as our adapters' products are."
     model, tokenizer = load_model(config)
     lora = config.lora
     adapter = LoraConfig("CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules=targets(model, lora))  # type: ignore[arg-type]
-    return get_peft_model(model, adapter), chat_of(model, tokenizer)
+    adapted, recompute = (
+        get_peft_model(model, adapter, autocast_adapter_dtype=False),
+        config.system.gradient_checkpointing,
+    )
+    if model.device.type == "cuda" if recompute is None else recompute:
+        checkpoint_blocks(model)
+    return adapted, chat_of(model, tokenizer)

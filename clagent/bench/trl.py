@@ -58,7 +58,6 @@ def _reward(config: Config, task: Task, problem: int, text: str) -> float:
 
 def _arguments(config: Config, model: Any, steps: int, batch: int) -> dict[str, Any]:
     size, actor, rollout = config.es_manager.train, config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
-    recompute = config.system.gradient_checkpointing
     return {
         "max_steps": steps,
         "num_generations": size.group_size,
@@ -69,7 +68,7 @@ def _arguments(config: Config, model: Any, steps: int, batch: int) -> dict[str, 
         "learning_rate": actor.optim.lr,
         "epsilon": actor.clip_ratio_low,
         "epsilon_high": actor.clip_ratio_high,
-        "gradient_checkpointing": model.device.type == "cuda" if recompute is None else recompute,
+        "gradient_checkpointing": False,  # `plain_model` has seen to that
         "use_cpu": model.device.type == "cpu",
         "beta": 0.0,
         "bf16": False,

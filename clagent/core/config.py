@@ -311,6 +311,8 @@ class Vllm(Settings):
 class Ray(Settings):
     address: str | None = None
     "A cluster's head as `host:port`, or `auto` on one of its nodes. By default, a private Ray on this machine."
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    "What the workers compute on. `auto` follows `system.device`, and takes GPUs if that is `auto` and Ray has any."
     workers: Annotated[int, Field(ge=1, le=4096, strict=True)] | None = None
     "Processes that share each update. By default one for each GPU, or two on CPUs."
     timeout: _Positive = 1800

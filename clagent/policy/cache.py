@@ -47,7 +47,7 @@ class TreeCache:
 
     def along(self, tokens: Tokens) -> dict[Slot, Tensor]:
         "A copy of all that is kept for each of `tokens`."
-        if len(self.tree) + len(tokens) > self.capacity:
+        if self.tree.add(tokens) >= self.capacity:
             self.clear()
         self.states([end := self.tree.add(tokens)])
         nodes = torch.tensor(self.tree.path(end), device=self.model.device)

@@ -78,7 +78,7 @@ class Forward:
     states: Tensor  # of every node
     nodes: list[int]  # where each decision was taken
     points: dict[tuple[bool, float], dict[_Point, list[tuple[int, int]]]]
-    computed: int  # tokens through the model
+    computed: int  # tokens through the model, not counting any that were borrowed
 
     def scores(self, bonus: bool = True) -> tuple[Tensor, Tensor]:
         "The log-probability of each decision, and its distribution's entropy, with a gradient if it earns a `bonus`."

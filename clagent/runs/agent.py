@@ -6,7 +6,10 @@
 __all__ = ['BaseAgent', 'Agent', 'make_agent']
 
 # %% ../../nbs/runs/agent.ipynb #7ad40779
-from contextlib import ExitStack, closing, nullcontext
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,6 +34,19 @@ from ..scale.endpoint import Client
 from ..scale.hosted import HostedPlayer
 
 # %% ../../nbs/runs/agent.ipynb #cd747d65
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    "The command line repeats Ctrl-C until the run has stopped, which would cut the clearing up short."
+    usual = signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
+    if usual is not None:
+        signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        yield
+    finally:
+        if usual is not None:
+            signal.signal(signal.SIGINT, usual)
+
+
 class BaseAgent:
     "An agent with no weights to train."
 
@@ -78,7 +94,8 @@ class BaseAgent:
         raise InputError("A hosted model has no adapter to export.")
 
     def close(self) -> None:
-        self._started.close()
+        with _uninterrupted():
+            self._started.close()
 
 # %% ../../nbs/runs/agent.ipynb #8fe2a3f8
 class _HostedAgent(BaseAgent):

@@ -34,7 +34,7 @@ class _Work:
     words: tuple[str, ...]
     peer: str
     steps: int
-    batch: int  # episodes in one of the peer's backward passes
+    batch: int  # episodes in one of the peer's backward passes; on CUDA, eight times as many
 
 
 _LENGTH, _SIZE = "actor_rollout_ref.rollout.response_length", "es_manager.train"
@@ -101,8 +101,9 @@ def bench(names: Sequence[str] = (), overrides: Sequence[str] = ()) -> dict[str,
             require("trl", "bench")
     for name, config in configs.items():
         work, size = _WORKS[name], config.es_manager.train
-        batch = math.gcd(work.batch, size.env_groups * size.group_size)
-        ours, peer = _alone("ours", config, work.steps), _alone(work.peer, config, work.steps, batch)
+        ours = _alone("ours", config, work.steps)
+        batch = work.batch * (1 if ours["host"]["device"].startswith(("cpu", "mps")) else 8)
+        peer = _alone(work.peer, config, work.steps, math.gcd(batch, size.env_groups * size.group_size))
         host, _ = ours.pop("host"), peer.pop("host")
         details[name] = {"ours": ours, "peer": peer | {"name": work.peer}}
     own = [sides["ours"] for sides in details.values()]

@@ -17,6 +17,7 @@ from .compose import as_yaml
 from .folder import RunFolder
 from .layers import merged
 from .plan import make_plan
+from .saved import checkpoints
 
 # %% ../../nbs/runs/moving.ipynb #ecb100cb
 _MOVABLE = "sampler", "learner", "endpoint", "vllm", "ray", "system", "micro_batch_tokens"
@@ -34,8 +35,6 @@ def move(run: RunFolder, changes: Mapping[str, Any]) -> None:
         raise InputError("A run cannot move to or from sampler=openai.")
     make_plan(config, ask_hub=False)
     with run.locked():
-        earlier = {"until_step": max((row["step"] for row in run.rows()), default=0)} | {
-            key: old[key] for key in changes
-        }
+        earlier = {"until_step": max(checkpoints(run), default=0)} | {key: old[key] for key in changes}
         run.record(earlier_settings=[*run.results.get("earlier_settings", []), earlier])
         write_text(run.folder / "config.yaml", as_yaml(config))

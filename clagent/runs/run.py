@@ -88,6 +88,14 @@ class Run:
     def config(self) -> Config:
         return checked(Config, read_yaml(self.folder / "config.yaml"))
 
+    @property
+    def _first_config(self) -> Config:
+        "The settings that the run began with, which identify it even if it was resumed on other back ends."
+        values = self.config.model_dump()
+        for earlier in reversed(self.results.get("earlier_settings", [])):
+            values |= {key: value for key, value in earlier.items() if key != "until_step"}
+        return checked(Config, values)
+
     def rows(self) -> list[dict[str, Any]]:
         "The metrics, as one dictionary for each step."
         path = self.folder / "metrics.jsonl"

@@ -100,14 +100,14 @@ def _identity(config: Config) -> str:
 
 def _places(plans: Sequence[tuple[str, Plan]], home: Path) -> dict[Path, Plan]:
     "The folder of each plan: the one that it was begun in, or a new one."
-    earlier = {_identity(Run(path.parent).config): path.parent for path in sorted(home.glob("*/results.json"))}
+    earlier = {_identity(Run(path.parent)._first_config): path.parent for path in sorted(home.glob("*/results.json"))}
     places = dict[Path, Plan]()
     for name, plan in plans:
         folder = earlier.get(_identity(plan.config))
         if folder is None:
             folder = home / name
             if folder in earlier.values():
-                keys = ", ".join(differing(essentials(Run(folder).config), essentials(plan.config))) or "plugins"
+                keys = ", ".join(differing(essentials(Run(folder)._first_config), essentials(plan.config))) or "plugins"
                 raise InputError(f"{folder} holds a run with another {keys}. Name another folder with --out.")
             if str(folder).lower() in (str(taken).lower() for taken in places):  # a+b and a/b, or A and a
                 folder = home / f"{name}_{len(places)}"

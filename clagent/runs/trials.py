@@ -82,7 +82,7 @@ def _runs_in(folder: Path) -> Iterator[Run]:
 
 
 def _trial(run: Run) -> Trial:
-    config, results = run.config, run.results
+    config, results = run._first_config, run.results
     settings = {k: v for k, v in essentials(config).items() if k not in _RESTATED and not k.startswith(_IGNORED)}
     last = checkpoints(run).get(results["stage_ends"][-1])
     trial = Trial(run.folder, config.seed, settings | {"stage_ends": results["stage_ends"]}, results, run.rows(), last)

@@ -9,6 +9,7 @@ __all__ = ['Cluster', 'cluster_for']
 import logging
 import os
 import secrets
+import site
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -39,7 +40,9 @@ def _start(ray: Any, config: Config, stack: ExitStack) -> None:
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     own = on_loopback() | {"HOME": str(Path.home())}
     stack.enter_context(mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False))
-    with mock.patch.dict(os.environ, HOME=home, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", **_token()):
+    with mock.patch.dict(
+        os.environ, HOME=home, PYTHONUSERBASE=site.getuserbase(), RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", **_token()
+    ):
         ray.init(
             "local",
             num_cpus=max(os.cpu_count() or 1, config.ray.workers or 2),
@@ -64,7 +67,7 @@ def _join(ray: Any, address: str) -> None:
 # %% ../../nbs/scale/cluster.ipynb #70a9ea1d
 def _size(config: Config, total: Mapping[str, float], free: Mapping[str, float]) -> tuple[int, str]:
     "How many workers there are, and the kind of device that each takes."
-    device = config.system.device
+    device = config.system.device if config.ray.device == "auto" else config.ray.device
     kind = "GPU" if device.startswith("cuda") or (device == "auto" and total.get("GPU")) else "CPU"
     workers = config.ray.workers or (max(1, int(total.get("GPU", 0))) if kind == "GPU" else 2)
     if (found := int(free.get(kind, 0))) < workers:

@@ -11,6 +11,7 @@ import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
+from unittest import mock
 
 from ..core.config import Endpoint
 from ..core.errors import InputError, RunError, require
@@ -32,9 +33,12 @@ class Client:
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"{variable} has characters that no key has.")
         self._openai, self._pool = require("openai", "openai"), ThreadPoolExecutor(settings.concurrency)
-        self._client = self._openai.OpenAI(
-            base_url=settings.url, api_key=self._key or "none", timeout=settings.timeout, max_retries=settings.retries
-        )
+        self.answering, limits = True, {"timeout": settings.timeout, "max_retries": settings.retries}
+        foreign = [name for name in os.environ if name.startswith("OPENAI_") and not variable.startswith("OPENAI_")]
+        with mock.patch.dict(os.environ):  # the client would send their values as headers
+            for name in foreign:
+                del os.environ[name]
+            self._client = self._openai.OpenAI(base_url=settings.url, api_key=self._key or "none", **limits)
 
     def _safe(self, text: str) -> str:
         return (text.replace(self._key, "[key]") if self._key else text)[:500]
@@ -47,6 +51,7 @@ class Client:
                 return str(self._client.get(path, cast_to=str))
             return str(self._client.post(path, body=body, cast_to=str))
         except self._openai.APIConnectionError as error:
+            self.answering = False
             raise RunError(f"{server} gave no answer in {tries} attempts: {error.message}") from None
         except self._openai.APIStatusError as error:
             if (status := error.status_code) in (401, 403):

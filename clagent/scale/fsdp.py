@@ -8,14 +8,13 @@ __all__ = ['TrainCrew']
 # %% ../../nbs/scale/fsdp.ipynb #fabb2030
 import asyncio
 import tempfile
-import threading
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from functools import partial
 from typing import Any
 
 from ..core.errors import RunError, require
 from .cluster import Cluster
-from .crew import Crew, failure
+from .crew import Crew, failure, in_background
 
 # %% ../../nbs/scale/fsdp.ipynb #02073ce1
 class _Mailbox:
@@ -49,21 +48,15 @@ class TrainCrew(Crew):
         super().__init__(cluster, timeout)
         train, self._folder = require("ray.train", "ray"), tempfile.TemporaryDirectory()
         self._mailbox = cluster.ray.remote(num_cpus=0, max_concurrency=10_000)(_Mailbox).remote(cluster.workers)
+        never_again = train.FailureConfig(
+            max_preemption_failures=0, controller_failure_limit=3
+        )  # new workers are empty
         trainer = require("ray.train.v2.api.data_parallel_trainer", "ray").DataParallelTrainer(
             partial(_serve, self._mailbox),
             scaling_config=train.ScalingConfig(num_workers=cluster.workers, use_gpu=cluster.gpus),
-            run_config=train.RunConfig(storage_path=self._folder.name),
+            run_config=train.RunConfig(storage_path=self._folder.name, failure_config=never_again),
         )
-        self._fitted: Future[None] = Future()
-        threading.Thread(target=self._fit, args=[trainer], daemon=True).start()
-
-    def _fit(self, trainer: Any) -> None:
-        try:
-            trainer.fit()
-        except Exception as error:  # noqa: BLE001 - `_check` raises it in the run's own thread
-            self._fitted.set_exception(error)
-        else:
-            self._fitted.set_result(None)
+        self._fitted = in_background(trainer.fit)
 
     def _send(self, order: Any) -> list[Any]:
         return [self._mailbox.ask.remote(rank, order and [order]) for rank in range(self.cluster.workers)]
@@ -76,6 +69,6 @@ class TrainCrew(Crew):
 
     def close(self) -> None:
         self._send(None)
-        wait([self._fitted], timeout=15)
+        wait([self._fitted], timeout=5)
         self.cluster.ray.kill(self._mailbox)
         self._folder.cleanup()

@@ -94,7 +94,9 @@ class RemoteLearner(LocalLearner):
 
     def update(self, episodes: Sequence[Sequence[Lesson]]) -> dict[str, float]:
         self.push()
-        metrics, weights, held = self.crew.call("update", episodes, wrap(self.method, self.policy), generators())[0]
+        idle = getattr(self.method.penalty, "__func__", None) is BaseCLMethod.penalty  # then it need not travel
+        parcel = wrap(None if idle else self.method, self.policy)
+        metrics, weights, held = self.crew.call("update", episodes, parcel, generators())[0]
         self.policy.adapters.assign(weights[""])
         vars(self.method).update(unwrap(held, self.policy))
         self._newer, self._sent = "there", self.policy.adapters.version

@@ -92,11 +92,18 @@ class Replica:
     ) -> tuple[dict[str, float], State, Parcel] | None:
         "The metrics, the new weights, and what the method holds now."
         policy = self.learner.policy
+        if self._sampler:
+            self._sampler.cache.spare()
+            self._sampler.forget()
         method = unwrap(parcel, policy)
-        self.learner.penalty = method.penalty
+        self.learner.penalty = method.penalty if method else dict
         _follow(*drawing)
         metrics = self.learner.update(episodes)
-        return None if self.rank else (metrics, on_cpu({"": self.adapters.trainable()}), wrap(vars(method), policy))
+        return (
+            None
+            if self.rank
+            else (metrics, on_cpu({"": self.adapters.trainable()}), wrap(vars(method) if method else {}, policy))
+        )
 
     def sample(self, requests: Sequence[Request], running: list[str], afresh: bool) -> dict[int, Sample]:
         "This worker's part of the replies, by their place among the `requests`."

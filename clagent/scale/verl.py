@@ -12,8 +12,9 @@ from verl.single_controller.base import Worker
 from verl.single_controller.base.decorator import Dispatch, register
 from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 
+from ..core.errors import RunError
 from .cluster import Cluster
-from .crew import Crew
+from .crew import Crew, in_background
 from .replica import Replica
 
 # %% ../../nbs/scale/verl.ipynb #dcef63b5
@@ -33,7 +34,11 @@ class VerlCrew(Crew):
     def __init__(self, cluster: Cluster, timeout: float) -> None:
         super().__init__(cluster, timeout)
         self._pool = RayResourcePool([1] * cluster.workers, use_gpu=cluster.gpus, max_colocate_count=1)
-        self._group = RayWorkerGroup(self._pool, RayClassWithInitArgs(cluster.ray.remote(_Worker)))
+        worker = RayClassWithInitArgs(cluster.ray.remote(_Worker))
+        try:
+            self._group = in_background(lambda: RayWorkerGroup(self._pool, worker)).result(timeout)
+        except TimeoutError:
+            raise RunError(f"Ray had no room for the workers in {timeout:g} s. Each needs a free CPU too.") from None
 
     def _send(self, order: Any) -> list[Any]:
         return list(self._group.serve(order))

@@ -10,6 +10,7 @@ import gc
 import os
 import sys
 import uuid
+import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from typing import Any, Protocol
 import torch
 
 from ..core.config import Config
-from ..core.errors import InputError, require
+from ..core.errors import ClagentWarning, InputError, RunError, require
 from ..core.records import Tokens
 from .endpoint import Client
 from .loopback import on_loopback
@@ -75,7 +76,13 @@ class Server:
         return self._client.each(lambda body: self._client.ask("/completions", body, _completion), bodies)
 
     def close(self) -> None:
-        self._client.close()
+        try:
+            if self._client.answering:
+                self.use(None)
+        except RunError as error:
+            warnings.warn(f"The last adapter is still registered with vLLM. {error}", ClagentWarning, stacklevel=2)
+        finally:
+            self._client.close()
 
 # %% ../../nbs/scale/vllm_engines.ipynb #2fc87677
 _VARIABLES = {
@@ -88,12 +95,17 @@ _VARIABLES = {
 
 
 def _options(config: Config, model: Any, rank: int) -> dict[str, Any]:
-    rollout, on_cpu = config.actor_rollout_ref.rollout, model.device.type == "cpu"
+    rollout, on_cpu = config.actor_rollout_ref.rollout, not torch.cuda.is_available()
+    if model.device.index:
+        raise InputError("vLLM takes the first visible GPU. Choose it with CUDA_VISIBLE_DEVICES, not system.device.")
+    dtype = model.dtype
+    if not on_cpu:  # where its adapter kernels take only 16 bits
+        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     megabytes = rollout.kv_cache_mb or (2048 if on_cpu else None)
     return {
         "model": os.path.expanduser(config.model_path),
         "tokenizer": os.path.expanduser(config.tokenizer_path or config.model_path),
-        "dtype": str(model.dtype).removeprefix("torch."),
+        "dtype": str(dtype).removeprefix("torch."),
         "max_model_len": rollout.max_model_len,
         "gpu_memory_utilization": config.vllm.gpu_memory_utilization,
         "kv_cache_memory_bytes": megabytes and megabytes << 20,
@@ -108,16 +120,17 @@ def _options(config: Config, model: Any, rank: int) -> dict[str, Any]:
 
 
 class InProcess:
-    "A vLLM engine with the same weights and precision as `model`, and room for adapters of `rank`."
+    "A vLLM engine with the same weights as `model`, and room for adapters of `rank`."
 
     def __init__(self, config: Config, model: Any, rank: int) -> None:
         for name, value in (_VARIABLES | on_loopback()).items():
             os.environ.setdefault(name, value)
         self._vllm, self._count, threads = require("vllm", "vllm"), 0, torch.get_num_threads()
         self._adapter: Any = None
+        options = _options(config, model, rank)
         try:
             with redirect_stdout(sys.__stdout__):  # vLLM wants its file descriptor, which a notebook's may lack
-                self._llm = self._vllm.LLM(**_options(config, model, rank))
+                self._llm = self._vllm.LLM(**options)
         except (ValueError, RuntimeError) as error:
             raise InputError(f"vLLM cannot start: {error}") from error
         torch.set_num_threads(threads)
