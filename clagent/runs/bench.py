@@ -39,8 +39,8 @@ class _Work:
 
 _LENGTH, _SIZE = "actor_rollout_ref.rollout.response_length", "es_manager.train"
 _WORKS = {
-    "bandit": _Work("_1_bandit", (f"{_LENGTH}=1", "eval_tasks=[]"), "trl", 3, 8),
-    "gsm8k": _Work("_5_metamathqa", (f"{_LENGTH}=64", f"{_SIZE}={{env_groups:4,group_size:8}}"), "trl", 3, 8),
+    "bandit": _Work("_1_bandit", (f"{_LENGTH}=1", "eval_tasks=[]"), "trl", 2, 8),
+    "gsm8k": _Work("_5_metamathqa", (f"{_LENGTH}=64", f"{_SIZE}={{env_groups:4,group_size:8}}"), "trl", 2, 8),
     "sokoban": _Work("_2_sokoban", ("agent_proxy.reply_mode=choice",), "dense", 1, 2),
 }
 _COMMON = (
