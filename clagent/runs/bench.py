@@ -85,9 +85,11 @@ def _alone(contender: str, config: Config, *arguments: int) -> dict[str, Any]:
     print(f"Timing {contender} on {config.tasks[0]}", file=sys.stderr)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            return pool.submit(_contend, contender, config, *arguments).result()
+            found = pool.submit(_contend, contender, config, *arguments).result()
         except BrokenExecutor:
             raise RunError(f"The process that timed {contender} died, perhaps for lack of memory.") from None
+    print(f"  {found['seconds']:.2f} s a step, {found['peak_gb']:.2f} GB", file=sys.stderr)
+    return found
 
 
 def bench(names: Sequence[str] = (), overrides: Sequence[str] = ()) -> dict[str, Any]:
