@@ -56,8 +56,8 @@ lint: setup
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-lab: setup
-	.venv/bin/jupyter lab --ip 127.0.0.1 --LabApp.news_url=None \
+lab: setup # in a container, the only user is often root
+	.venv/bin/jupyter lab --ip 127.0.0.1 $(if $(filter 0,$(shell id -u)),--allow-root) --LabApp.news_url=None \
 		--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate --LabApp.extension_manager=readonly
 
 export: setup ## After editing a notebook
