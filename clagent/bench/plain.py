@@ -22,10 +22,6 @@ def plain_model(config: Config) -> tuple[Any, Chat]:
     model, tokenizer = load_model(config)
     lora = config.lora
     adapter = LoraConfig("CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules=targets(model, lora))  # type: ignore[arg-type]
-    adapted, recompute = (
-        get_peft_model(model, adapter, autocast_adapter_dtype=False),
-        config.system.gradient_checkpointing,
-    )
-    if model.device.type == "cuda" if recompute is None else recompute:
-        checkpoint_blocks(model)
+    adapted = get_peft_model(model, adapter, autocast_adapter_dtype=False)
+    checkpoint_blocks(model, config.system.gradient_checkpointing)
     return adapted, chat_of(model, tokenizer)

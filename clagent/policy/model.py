@@ -176,7 +176,6 @@ def load_model(config: Config) -> tuple[Any, Any]:
 
 def load_policy(config: Config) -> Policy:
     "The policy that `config` describes, before any training."
-    policy, recompute = Policy(*load_model(config), config.lora, config.seed), config.system.gradient_checkpointing
-    if policy.model.device.type == "cuda" if recompute is None else recompute:
-        checkpoint_blocks(policy.model)
+    policy = Policy(*load_model(config), config.lora, config.seed)
+    checkpoint_blocks(policy.model, config.system.gradient_checkpointing)
     return policy

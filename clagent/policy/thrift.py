@@ -52,6 +52,8 @@ def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return checkpoint(call, *args, use_reentrant=False) if torch.is_grad_enabled() else call(*args)
 
 
-def checkpoint_blocks(model: Any) -> None:
-    for block in blocks(model):
-        block.forward = partial(_recomputed, block.forward)
+def checkpoint_blocks(model: Any, wanted: bool | None = True) -> None:
+    "If it is not said whether this is `wanted`, it is on CUDA."
+    if model.device.type == "cuda" if wanted is None else wanted:
+        for block in blocks(model):
+            block.forward = partial(_recomputed, block.forward)

@@ -18,6 +18,7 @@ from typing import Any
 from ..core.config import Config
 from ..core.errors import ClagentWarning, InputError, RunError
 from ..core.registry import load_plugins
+from ..policy.source import anchored
 from .compose import load_config
 from .folder import RunFolder, check_free, create_run
 from .host import describe_host, select_gpus
@@ -109,28 +110,20 @@ def _carry_out(run: RunFolder, progress: bool) -> Run:
     return Run(run.folder)
 
 # %% ../../nbs/runs/api.ipynb #d5791195
-def _anchored(config: Config) -> Config:
-    "Full paths for a local model's files. Resumed in another folder, `models/mine` would be a name on the Hub."
-    paths = {key: getattr(config, key) for key in ("model_path", "tokenizer_path", "chat_template")}
-    return config.model_copy(
-        update={key: os.path.abspath(path) for key, path in paths.items() if path and os.path.exists(path)}
-    )
-
-
 def check_plan(plan: Plan) -> Plan:
     "Check the trackers and the `resume_checkpoint` of `plan`. A run folder there becomes its last checkpoint."
     config, stream = plan.config, plan.config.continual_learning
     check_trackers(config)
     if not stream.resume_checkpoint:
         return plan
-    checkpoint = check_branch(replace(plan, config=_anchored(config)), stream.resume_checkpoint)
+    checkpoint = check_branch(replace(plan, config=anchored(config)), stream.resume_checkpoint)
     stream = stream.model_copy(update={"resume_checkpoint": str(checkpoint)})
     return replace(plan, config=config.model_copy(update={"continual_learning": stream}))
 
 
 def checked_plan(preset: str | Path, overrides: Sequence[str]) -> Plan:
     "The plan of a new run, with all checked that can be before its folder is made."
-    config = _anchored(load_config(preset, overrides))
+    config = anchored(load_config(preset, overrides))
     load_plugins(config.plugins)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ClagentWarning)  # the run gives them again, and keeps them

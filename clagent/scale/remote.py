@@ -16,6 +16,7 @@ from ..continual.base import BaseCLMethod
 from ..core.config import Config
 from ..core.records import Request, Sample
 from ..policy.model import Policy
+from ..policy.source import anchored
 from ..rl.advantages import Floats, Lesson
 from ..rl.learner import LocalLearner, State
 from .cluster import cluster_for
@@ -30,10 +31,7 @@ def _for_workers(config: Config, gpus: bool, count: int) -> Config:
     system = config.system.model_copy(
         update={"device": "cuda" if gpus else "cpu", "threads": config.system.threads or share}
     )
-    paths = {key: getattr(config, key) for key in ("model_path", "tokenizer_path", "chat_template")}
-    paths = {key: os.path.expanduser(path) for key, path in paths.items() if path}
-    full = {key: os.path.abspath(path) for key, path in paths.items() if os.path.exists(path)}
-    return config.model_copy(update={"system": system, **full})
+    return anchored(config).model_copy(update={"system": system})
 
 
 @contextmanager

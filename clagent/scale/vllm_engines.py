@@ -118,7 +118,7 @@ def _options(config: Config, model: Any, rank: int) -> dict[str, Any]:
         "disable_log_stats": True,
     }
 
-
+# %% ../../nbs/scale/vllm_engines.ipynb #5591d0d8
 class InProcess:
     "A vLLM engine with the same weights as `model`, and room for adapters of `rank`."
 
