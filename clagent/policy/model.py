@@ -25,6 +25,7 @@ from .attention import TREE_ATTENTION, padded_states, tree_states
 from .cache import TreeCache
 from .chat import Chat
 from .head import logits
+from .heap import keep_freed_memory
 from .relay import Relay
 from .source import read_template
 from .thrift import checkpoint_blocks
@@ -165,6 +166,8 @@ def load_model(config: Config) -> tuple[Any, Any]:
     if config.system.threads:
         torch.set_num_threads(config.system.threads)
     device, source = _device(config.system), os.path.expanduser(config.model_path)
+    if device.type == "cpu":
+        keep_freed_memory()
     model = _pretrained(AutoModelForCausalLM, source, dtype=_dtype(config.system, device))
     tokenizer = _pretrained(AutoTokenizer, os.path.expanduser(config.tokenizer_path or source))
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:

@@ -57,3 +57,4 @@ def checkpoint_blocks(model: Any, wanted: bool | None = True) -> None:
     if model.device.type == "cuda" if wanted is None else wanted:
         for block in blocks(model):
             block.forward = partial(_recomputed, block.forward)
+        model.recomputes = True  # the output head follows suit

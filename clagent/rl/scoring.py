@@ -37,7 +37,7 @@ def micro_batches(policy: Policy, samples: Sequence[Sample], budget: int) -> lis
     return [[indices[place] for place in part] for part in pack(sequences, budget, unshared)]
 
 # %% ../../nbs/rl/scoring.ipynb #ae010d55
-_LOGITS_AT_ONCE = 1 << 24
+_LOGITS_AT_ONCE = 8_000_000  # within the largest block that the heap keeps
 _Point = tuple[int, Tokens | None]
 
 
@@ -64,9 +64,8 @@ def _head(
         )
         allowed = [tokens for (_, tokens), _ in piece if tokens is not None] or None
         arguments = model, states[[node for (node, _), _ in piece]], allowed, temperature, picks, bonus
-        parts.append(
-            checkpoint(_read, *arguments, use_reentrant=False) if start + size < len(items) else _read(*arguments)
-        )
+        again = getattr(model, "recomputes", False) and start + size < len(items)
+        parts.append(checkpoint(_read, *arguments, use_reentrant=False) if again else _read(*arguments))
     return [decision for _, taken in items for decision, _ in taken], torch.cat(parts)
 
 # %% ../../nbs/rl/scoring.ipynb #6602f4fe

@@ -21,6 +21,7 @@ from ..eval.general import general_ability
 from ..eval.scores import Score, evaluate
 from ..memory.context import MEMORIES
 from ..policy.adapters import save_joined
+from ..policy.heap import release_freed_memory
 from ..policy.model import load_policy
 from ..policy.sampler import LocalSampler
 from ..rl.learner import LocalLearner
@@ -129,6 +130,7 @@ class Agent(BaseAgent):
         method.policy = policy = load_policy(config)
         method.adapters = policy.adapters
         self.learner, self._sampler, self._started = start_back_ends(policy, config, method, plan.reply_mode == "free")
+        self._started.callback(release_freed_memory)
         self._learner = self.learner
 
     def _player(self, temperature: float) -> ModelPlayer:
