@@ -14,6 +14,8 @@ from statistics import fmean
 import psutil
 import torch
 
+from ..policy.products import has_onednn, use_onednn
+
 # %% ../../nbs/bench/timing.ipynb #809ea1b5
 Row = dict[str, float]
 
@@ -41,11 +43,13 @@ def summary(steps: Sequence[Row]) -> Row:
 
 # %% ../../nbs/bench/timing.ipynb #61813001
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    "Floating-point operations a second."
-    size = 8192 if device.type == "cuda" else 1536
-    matrix, seconds = torch.randn(size, size, device=device, dtype=dtype), []
-    for _ in range(8):
-        start = clock()
-        (matrix @ matrix)[0, 0].item()
-        seconds.append(clock() - start)
+    "Floating-point operations a second, with the faster of PyTorch's libraries."
+    size, seconds = 8192 if device.type == "cuda" else 1536, []
+    layer = torch.nn.Linear(size, size, False, device, dtype).requires_grad_(False)
+    for onednn in False, has_onednn(device, dtype):
+        use_onednn(layer, onednn)
+        for _ in range(8):
+            start = clock()
+            layer(layer.weight)[0, 0].item()
+            seconds.append(clock() - start)
     return 2 * size**3 / min(seconds)

@@ -276,6 +276,8 @@ class System(Settings):
     "Of the frozen weights. `auto` is bfloat16 on CUDA and float32 elsewhere. Adapters are always float32."
     gradient_checkpointing: bool | None = None
     "Compute each block again in the backward pass, to save memory. By default, on CUDA."
+    onednn: bool | None = None
+    "Multiply by the frozen float32 weights with oneDNN. By default, on CPUs with AVX-512."
     threads: Annotated[int, Field(ge=0, le=4096, strict=True)] = 0
     "CPU threads. 0 leaves it to PyTorch."
     CUDA_VISIBLE_DEVICES: str | None = None

@@ -24,6 +24,7 @@ from transformers.pytorch_utils import Conv1D
 from ..core.config import Lora
 from ..core.errors import InputError, unknown
 from ..core.seeds import derive_seed
+from .products import OneDnnLinear, onednn_linear
 
 # %% ../../nbs/policy/adapters.ipynb #dfb8daa5
 def _joined(layer: Any, names: Sequence[str]) -> tuple[Tensor, Tensor]:
@@ -40,7 +41,10 @@ class _StackedLinear(lora.Linear):
         result: Tensor = self.base_layer(rows)
         if self.active_adapters:
             a, b = _joined(self, self.active_adapters)
-            result = result.addmm_(linear(rows, a.to(x.dtype)), b.to(x.dtype).T)
+            if isinstance(self.base_layer, OneDnnLinear) and len(a) >= 32:  # a lower rank is not worth two results
+                result = result.add_(onednn_linear(onednn_linear(rows, a), b))
+            else:
+                result = result.addmm_(linear(rows, a.to(x.dtype)), b.to(x.dtype).T)
         return result.view(*x.shape[:-1], -1)
 
 # %% ../../nbs/policy/adapters.ipynb #f3aee4ed

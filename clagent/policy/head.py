@@ -19,10 +19,10 @@ from ..core.records import Tokens
 def logits(model: Any, states: Tensor, tokens: Tensor | None = None) -> Tensor:
     "Float32 logits (states, tokens), by default for the whole vocabulary."
     layer, config = model.get_output_embeddings(), model.config.get_text_config()
-    weight, bias = layer.weight, layer.bias
-    if tokens is not None:
-        weight, bias = weight[tokens], None if bias is None else bias[tokens]
-    scores = linear(states, weight, bias).float()
+    if tokens is None:
+        scores: Tensor = layer.forward(states).float()
+    else:
+        scores = linear(states, layer.weight[tokens], None if layer.bias is None else layer.bias[tokens]).float()
     if (scale := (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)) != 1:
         scores = scores * scale
     cap = getattr(config, "final_logit_softcapping", None)

@@ -26,6 +26,7 @@ from .cache import TreeCache
 from .chat import Chat
 from .head import logits
 from .heap import keep_freed_memory
+from .products import use_onednn
 from .relay import Relay
 from .source import read_template
 from .thrift import checkpoint_blocks
@@ -181,4 +182,5 @@ def load_policy(config: Config) -> Policy:
     "The policy that `config` describes, before any training."
     policy = Policy(*load_model(config), config.lora, config.seed)
     checkpoint_blocks(policy.model, config.system.gradient_checkpointing)
+    use_onednn(policy.model, config.system.onednn)
     return policy
