@@ -71,4 +71,5 @@ lock: setup ## Record the versions that .venv has now
 
 reproduce: setup ## The measured figures of the manual
 	.venv/bin/python benchmarks/learning.py
+	.venv/bin/python benchmarks/agents.py
 	.venv/bin/python benchmarks/environments.py

@@ -4,7 +4,9 @@
 
 # %% auto #0
 __all__ = ['BaseCLMethod', 'register_cl_method', 'ClagentWarning', 'InputError', 'RunError', 'Settings', 'Env', 'check_env',
-           'make_env', 'register_env', 'resume', 'train', 'Run', 'load_run', 'show_episodes']
+           'make_env', 'register_env', 'resume', 'train', 'Run', 'load_run', 'show_episodes', 'Memory',
+           'register_memory', 'make_memory', 'build_agent', 'remember', 'register_agent', 'strands_model', 'tool_call',
+           'ToolError', 'register_tool', 'rllm_tasks', 'evaluate']
 
 # %% ../nbs/clagent.ipynb #2c8e8ba9
 import importlib
@@ -12,19 +14,28 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from clagent.agents.builder import build_agent, make_memory, remember  # noqa: F401
+    from clagent.agents.messages import tool_call  # noqa: F401
+    from clagent.agents.rllm import rllm_tasks  # noqa: F401
+    from clagent.agents.task import register_agent  # noqa: F401
     from clagent.continual.base import BaseCLMethod, register_cl_method  # noqa: F401
     from clagent.core.errors import ClagentWarning, InputError, RunError  # noqa: F401
     from clagent.core.schema import Settings  # noqa: F401
     from clagent.envs.base import Env  # noqa: F401
     from clagent.envs.check import check_env  # noqa: F401
     from clagent.envs.registry import make_env, register_env  # noqa: F401
+    from clagent.memory.context import Memory, register_memory  # noqa: F401
     from clagent.runs.api import resume, train  # noqa: F401
+    from clagent.runs.reuse import evaluate  # noqa: F401
     from clagent.runs.run import Run, load_run  # noqa: F401
+    from clagent.runs.speaking import strands_model  # noqa: F401
     from clagent.runs.viewer import show_episodes  # noqa: F401
+    from clagent.tools.registry import ToolError, register_tool  # noqa: F401
 
 # %% ../nbs/clagent.ipynb #f0ce02a4
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+_ = os.environ.setdefault("MEM0_TELEMETRY", "False")
 
 # %% ../nbs/clagent.ipynb #84e34a0e
 _all_ = [
@@ -43,8 +54,28 @@ _all_ = [
     "Run",
     "load_run",
     "show_episodes",
+    "Memory",
+    "register_memory",
+    "make_memory",
+    "build_agent",
+    "remember",
+    "register_agent",
+    "strands_model",
+    "tool_call",
+    "ToolError",
+    "register_tool",
+    "rllm_tasks",
+    "evaluate",
 ]
 _HOMES = {
+    "agents.builder": ["build_agent", "make_memory", "remember"],
+    "agents.messages": ["tool_call"],
+    "agents.rllm": ["rllm_tasks"],
+    "agents.task": ["register_agent"],
+    "memory.context": ["Memory", "register_memory"],
+    "runs.reuse": ["evaluate"],
+    "runs.speaking": ["strands_model"],
+    "tools.registry": ["ToolError", "register_tool"],
     "continual.base": ["BaseCLMethod", "register_cl_method"],
     "core.errors": ["ClagentWarning", "InputError", "RunError"],
     "core.schema": ["Settings"],

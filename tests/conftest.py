@@ -2,6 +2,7 @@ import os
 import runpy
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -47,6 +48,18 @@ def tiny(tmp_path_factory):
         for seed in range(40):
             texts += [env.reset(seed)[0], env.instruction, *env.actions()]
     return save_tiny_model(tmp_path_factory.mktemp("tiny"), texts)
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    """The folder of the real embedder. It is the one thing that the tests download, in a process that may."""
+    from huggingface_hub import try_to_load_from_cache
+
+    code = "from clagent.core.embedding import *; from clagent.core.agent_config import *; embed(MINILM, ['-'])"
+    find = partial(try_to_load_from_cache, "sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
+    if not find():
+        subprocess.run([sys.executable, "-c", code], env=os.environ | {"HF_HUB_OFFLINE": "0"}, check=True)
+    return Path(find()).parent
 
 
 @pytest.fixture(scope="session")

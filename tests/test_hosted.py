@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import clagent
-from clagent.runs.reuse import export_adapter, score_checkpoint
+from clagent.runs.reuse import evaluate, export_adapter
 
 KEY = "sk-only-for-this-test"
 WINNERS = {"red": "Up", "blue": "Down", "cat": "Left", "dog": "Right"}
@@ -67,7 +67,7 @@ def test_replay_shows_won_episodes_to_a_hosted_model(server, hosted, tmp_path):
     assert (key, first["model"]) == (f"Bearer {KEY}", "big:8b")
     assert [message["role"] for message in last["messages"]].count("assistant") == 3 < len(first["messages"]) + 3
     assert last["messages"][2]["content"].endswith("</answer>")
-    assert score_checkpoint(run.folder)["success"] == [1, 1] and len(server.seen[-1][2]["messages"]) == 8
+    assert evaluate(run.folder)["success"] == [1, 1] and len(server.seen[-1][2]["messages"]) == 8
     with pytest.raises(clagent.InputError, match="no adapter"):
         export_adapter(run.folder, tmp_path / "adapter")
 

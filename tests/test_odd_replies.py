@@ -13,7 +13,8 @@ from clagent.core.records import Sample
 from clagent.envs.task import Task
 from clagent.policy.chat import Chat
 from clagent.policy.tiny import tiny_tokenizer
-from clagent.rl.rollout import ModelPlayer, rollout
+from clagent.rl.player import ModelPlayer
+from clagent.rl.rollout import rollout
 from clagent.runs.folder import RunFolder
 
 CHAT = Chat(tiny_tokenizer())

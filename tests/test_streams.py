@@ -15,7 +15,8 @@ from clagent.envs.registry import ENVS
 from clagent.envs.task import make_tasks
 from clagent.policy.chat import Chat
 from clagent.policy.tiny import tiny_tokenizer
-from clagent.rl.rollout import ModelPlayer, rollout
+from clagent.rl.player import ModelPlayer
+from clagent.rl.rollout import rollout
 from clagent.runs.cli import main
 from clagent.runs.compose import load_config
 

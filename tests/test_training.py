@@ -15,7 +15,8 @@ from clagent.policy.model import load_policy
 from clagent.policy.sampler import LocalSampler
 from clagent.rl.advantages import lessons, samples_of
 from clagent.rl.learner import LocalLearner
-from clagent.rl.rollout import ModelPlayer, rollout
+from clagent.rl.player import ModelPlayer
+from clagent.rl.rollout import rollout
 from clagent.rl.scoring import forward
 from clagent.runs import agent
 from clagent.runs.compose import load_config

@@ -1,5 +1,6 @@
 """Real vLLM, as a server on loopback and in process, with a small random model."""
 
+import asyncio
 import os
 import socket
 import sys
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 import clagent
+from clagent.core.config import Endpoint
 from clagent.core.records import Request
 from clagent.policy.replies import choice_tree
 from clagent.policy.tiny import save_tiny_model
@@ -19,6 +21,8 @@ from clagent.rl.scoring import forward
 from clagent.runs import agent
 from clagent.runs.compose import load_config
 from clagent.runs.plan import make_plan
+from clagent.scale.endpoint import Client
+from clagent.scale.gateway import traced
 
 pytestmark = pytest.mark.vllm
 
@@ -158,3 +162,56 @@ def test_a_server_that_goes_away_stops_the_run_and_it_resumes(server, train, mon
     with pytest.raises(clagent.RunError, match=r"Stopped at step 4: .* no answer in 2 attempts"):
         train(*server.words, "method=olora", "endpoint.retries=1", out=tmp_path)
     assert [row["step"] for row in clagent.resume(tmp_path, overrides=["sampler=local"]).rows()] == [0, 1, 2, 3, 4]
+
+
+@pytest.fixture
+def gateway(server, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = f"--host 127.0.0.1 --port {port} --store memory --worker {server.words[1].partition('=')[2]}"
+    with (tmp_path / "log").open("w") as file:
+        process = psutil.Popen([sys.executable, "-m", "rllm_model_gateway", *options.split()], stdout=file, stderr=file)
+    try:
+        deadline = time.monotonic() + 120
+        while not answers(port):
+            assert process.poll() is None and time.monotonic() < deadline, (tmp_path / "log").read_text()[-4000:]
+            time.sleep(0.2)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        kill(process)
+
+
+def test_a_strands_agent_learns_from_the_gateways_traces(server, gateway, blank, small):
+    from strands import Agent
+    from strands.models.openai import OpenAIModel
+
+    tasks = [{"question": f"Say something about {n}."} for n in range(30)]
+    clagent.register_agent("Talk", tasks, lambda task, answer: len(answer) / 100)(lambda model: Agent(model=model))
+    words = [
+        "tasks=[Talk]",
+        "agent_proxy.reply_mode=free",
+        "actor_rollout_ref.rollout={response_length:6,temperature:0.7}",
+    ]
+    config = load_config(blank, [*small, *server.words, *words, f"endpoint.gateway={gateway}"])
+    with (
+        closing(agent.Agent(make_plan(config))) as own,
+        closing(Client(Endpoint(url=gateway), "VLLM_API_KEY")) as client,
+    ):
+        for step in 1, 2:  # the second needs the new adapter behind the gateway
+            metrics = own.train("Talk", step)[1]
+            assert metrics["rollout/logprob_gap"] < 2e-3 and metrics["actor/grad_norm"] > 0
+        assert len(client.ask("/sessions", None, list)) == 2 * 16
+
+        # Strands' own client leaves a trace that is as good.
+        address = {"base_url": f"{gateway}/sessions/own/v1", "api_key": "none"}
+        limits = {"max_tokens": 6, "tools": None, "temperature": 1.0}
+        model = OpenAIModel(client_args=address, model_id=own._sampler.current().model, params=limits)
+
+        async def talk():
+            return [event async for event in model.stream([{"role": "user", "content": [{"text": "Hello."}]}])]
+
+        asyncio.run(talk())
+        (sample,) = traced(client, "own", 1, own.learner.policy.adapters.version)
+        with torch.no_grad():
+            expected = forward(own.learner.policy, [sample]).scores()[0]
+        torch.testing.assert_close(torch.tensor(sample.logprobs), expected, atol=2e-3, rtol=0)

@@ -25,8 +25,9 @@ from ..policy.drawing import Reply, draw
 from ..policy.head import log_distribution
 from ..rl.advantages import Lesson, lessons, samples_of
 from ..rl.losses import clipped_loss
+from ..rl.player import ModelPlayer
 from ..rl.rewards import turn_rewards
-from ..rl.rollout import ModelPlayer, rollout
+from ..rl.rollout import rollout
 from ..rl.scoring import inputs
 
 # %% ../../nbs/bench/dense.ipynb #fc0fd68d

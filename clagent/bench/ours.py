@@ -19,7 +19,7 @@ from ..policy.sampler import LocalSampler
 from ..policy.tree import PrefixTree
 from ..rl.advantages import samples_of
 from ..rl.learner import LocalLearner
-from ..rl.rollout import ModelPlayer
+from ..rl.player import ModelPlayer
 from ..rl.scoring import inputs
 from ..rl.step import train_step
 

@@ -23,7 +23,8 @@ from ..envs.task import Task, make_tasks
 from ..policy.chat import Chat
 from ..policy.replies import opening_tag, parse_reply
 from ..rl.game import Game
-from ..rl.rollout import ModelPlayer, rollout
+from ..rl.player import ModelPlayer
+from ..rl.rollout import rollout
 
 # %% ../../nbs/bench/trl.ipynb #959ade39
 class _Silent:

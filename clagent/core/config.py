@@ -12,23 +12,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from .schema import Settings
+from .agent_config import Benchmark, Mem0, Mem1, Tools
+from .schema import Count, Positive, Settings, Share, Weight
 
 # %% ../../nbs/core/config.ipynb #c519f1cb
-_Count = Annotated[int, Field(ge=1, le=1_000_000, strict=True)]
-_Weight = Annotated[float, Field(ge=0, strict=True)]
-_Share = Annotated[float, Field(ge=0, le=1, strict=True)]
-_Positive = Annotated[float, Field(gt=0, strict=True)]
-
-
 class Lora(Settings):
     rank: Annotated[int, Field(ge=1, le=4096, strict=True)] = 64
     "The rank of each adapter."
-    alpha: _Positive = 64
+    alpha: Positive = 64
     "An adapter's output is scaled by alpha / rank."
     target_modules: str | list[str] = "all-linear"
     "The layers that get adapters: `all-linear`, a list of names, or a regular expression."
-    top_layers: _Count | None = None
+    top_layers: Count | None = None
     "Adapt only this many of the last blocks, which shortens the backward pass."
 
 
@@ -44,13 +39,13 @@ class AgentProxy(Settings):
     "`choice` holds decoding to the legal actions. `auto` is `choice` if every task lists its actions."
     enable_think: bool = True
     "Whether a free reply reasons in `<think>` tags before its `<answer>`."
-    max_turn: _Count | None = None
+    max_turn: Count | None = None
     "Turns in an episode. By default, enough for the task's action budget."
     max_actions_per_turn: Annotated[int, Field(ge=1, le=100, strict=True)] | None = None
     "Actions in a turn. By default, the environment's own number."
     action_sep: Annotated[str, Field(pattern=r"\S")] = "||"
     "What stands between the actions of one turn."
-    max_context_window: _Count = 3
+    max_context_window: Count = 3
     "How many turns `memory=window` shows, counting the current one."
     turn_notes: bool = True
     "Whether each message also gives the last reward and the actions left."
@@ -64,25 +59,25 @@ class CustomEnv(Settings):
     "The environment's settings."
     env_instruction: str | None = None
     "Replaces the environment's instruction."
-    max_actions_per_traj: _Count | None = None
+    max_actions_per_traj: Count | None = None
     "Replaces the environment's action budget."
-    max_turn: _Count | None = None
+    max_turn: Count | None = None
     "Replaces `agent_proxy.max_turn` for this task."
     max_actions_per_turn: Annotated[int, Field(ge=1, le=100, strict=True)] | None = None
     "Replaces `agent_proxy.max_actions_per_turn` for this task."
 
 # %% ../../nbs/core/config.ipynb #f4846fb4
 class Batch(Settings):
-    env_groups: _Count = 8
+    env_groups: Count = 8
     "Problems."
-    group_size: _Count = 16
+    group_size: Count = 16
     "Episodes on each problem."
 
 
 class EvalBatch(Settings):
-    env_groups: _Count = 32
+    env_groups: Count = 32
     "Distinct problems, or as many as the task has."
-    group_size: _Count = 16
+    group_size: Count = 16
     "Episodes on each problem."
 
 
@@ -95,7 +90,7 @@ class EsManager(Settings):
 
 # %% ../../nbs/core/config.ipynb #1b12ab90
 class ValKwargs(Settings):
-    temperature: _Weight = 0.5
+    temperature: Weight = 0.5
     "For validation and test episodes. 0 takes the likeliest token."
 
 
@@ -103,28 +98,28 @@ class Rollout(Settings):
     temperature: Annotated[float, Field(ge=0.01, strict=True)] = 1.0
     "For training episodes."
     val_kwargs: ValKwargs = ValKwargs()
-    max_model_len: _Count = 2048
+    max_model_len: Count = 2048
     "Tokens in a prompt and its reply. A longer context loses its oldest turns."
-    response_length: _Count = 128
+    response_length: Count = 128
     "Tokens in a free reply."
     rollout_filter_ratio: Annotated[float, Field(gt=0, le=1, strict=True)] = 1.0
     "Train on this share of the groups: those whose rewards vary most."
     state_filter_share: Annotated[float, Field(gt=0, le=1, strict=True)] = 1.0
     "Then train only on the prompts that hold this share of the absolute advantage and entropy bonus."
-    kv_cache_mb: _Count | None = None
+    kv_cache_mb: Count | None = None
     "The most that the sampler's cache takes. By default 2048; on CUDA a fifth of the device, or vLLM's share."
 
 
 class Optim(Settings):
     name: Literal["adamw", "sgd"] = "adamw"
     "The optimiser."
-    lr: _Positive = 1e-5
+    lr: Positive = 1e-5
     "Learning rate."
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
     "Adam's decay rates."
-    weight_decay: _Weight = 0.01
+    weight_decay: Weight = 0.01
     "Weight decay of the adapter in training."
-    grad_clip: _Positive = 1.0
+    grad_clip: Positive = 1.0
     "The largest norm of the task's gradient."
     penalty_step: Literal["auto", "separate", "joint"] = "auto"
     "`separate` keeps a penalty out of the task's clipping and Adam; `joint` adds it first. `auto` asks the method."
@@ -132,21 +127,21 @@ class Optim(Settings):
 # %% ../../nbs/core/config.ipynb #8ef09580
 class Actor(Settings):
     optim: Optim = Optim()
-    clip_ratio_low: _Share = 0.2
+    clip_ratio_low: Share = 0.2
     "The probability ratio is clipped at 1 minus this."
-    clip_ratio_high: _Weight = 0.28
+    clip_ratio_high: Weight = 0.28
     "The probability ratio is clipped at 1 plus this."
     clip_ratio_c: Annotated[float, Field(gt=1, strict=True)] = 3.0
     "The largest ratio that counts for a negative advantage."
-    entropy_coeff: _Weight = 0.001
+    entropy_coeff: Weight = 0.001
     "Weight of the entropy bonus."
-    kl_loss_coef: _Weight = 0.0
+    kl_loss_coef: Weight = 0.0
     "Weight of the KL divergence from the reference policy."
     kl_reference: Literal["base", "task_start"] = "base"
     "The reference: the model with no adapters, or the policy as the current task found it."
     use_ref: bool = False
     "Log the KL divergence even when its weight is 0. It costs a forward pass."
-    ppo_epochs: _Count = 1
+    ppo_epochs: Count = 1
     "Passes over each rollout."
     importance_cap: Annotated[float, Field(ge=1, strict=True)] = 2.0
     "The largest weight that corrects for the mismatch between vLLM's probabilities and the learner's."
@@ -158,26 +153,26 @@ class ActorRolloutRef(Settings):
 
 # %% ../../nbs/core/config.ipynb #78433eae
 class CriticOptim(Settings):
-    lr: _Positive = 1e-4
+    lr: Positive = 1e-4
     "Learning rate of the value head."
 
 
 class Critic(Settings):
     optim: CriticOptim = CriticOptim()
-    cliprange_value: _Positive = 0.5
+    cliprange_value: Positive = 0.5
     "How far a value is pushed from its estimate at rollout."
-    ppo_epochs: _Count = 4
+    ppo_epochs: Count = 4
     "Steps of the value head on each mini-batch. They need no pass through the model."
 
 
 class Algorithm(Settings):
     adv_estimator: Literal["gae", "bi_level_gae", "grpo", "rloo", "same_state"] = "gae"
     "How advantages are estimated. The first two train a critic."
-    gamma: _Share = 1.0
+    gamma: Share = 1.0
     "Discount from token to token, in GAE."
-    lam: _Share = 1.0
+    lam: Share = 1.0
     "GAE's lambda."
-    high_level_gamma: _Share = 0.95
+    high_level_gamma: Share = 0.95
     "Discount from turn to turn, in `bi_level_gae` and `same_state`."
     norm_adv_by_std_in_grpo: bool = True
     "Whether GRPO divides by the group's standard deviation."
@@ -197,7 +192,7 @@ class Method(Settings):
 
 class ContinualLearning(Settings):
     method: Method = Method()
-    steps_per_task: _Count | dict[str, _Count] | None = None
+    steps_per_task: Count | dict[str, Count] | None = None
     "Steps in each stage: a number, or a number by tag with a `default` for the rest."
     task_order: Annotated[str, Field(pattern=r"^\d+(,\d+)*$")] | None = None
     "Positions in `tasks`, in the order to train them: `210`, or `2,1,0`."
@@ -210,7 +205,7 @@ class ContinualLearning(Settings):
 
 
 class Trainer(Settings):
-    total_training_steps: _Count | None = 200
+    total_training_steps: Count | None = 200
     "Steps in the whole run, shared evenly between the tasks, when `steps_per_task` is not set."
     test_freq: Annotated[int, Field(ge=-1, strict=True)] = 10
     "Validate every so many steps and after each stage. 0 or -1 never does."
@@ -220,7 +215,7 @@ class Trainer(Settings):
     "Which tasks validation covers. In a mixed run, every task of the stream is current."
     save_freq: Annotated[int, Field(ge=-1, strict=True)] = 100
     "Save a checkpoint every so many steps. The end of a stage always has one."
-    save_seconds: _Positive = 600
+    save_seconds: Positive = 600
     "Also save one whenever this long has passed without."
     general_text: str | None = None
     "A text file of up to 10 MB, for perplexity and KL to the base model at each test. By default, a built-in text."
@@ -233,11 +228,11 @@ class Trainer(Settings):
 
 # %% ../../nbs/core/config.ipynb #53870854
 class ExperienceReplay(Settings):
-    buffer_size: _Count = 20
+    buffer_size: Count = 20
     "Won episodes that each task may add to the buffer."
     val_frequency: Annotated[int, Field(ge=0, strict=True)] = 5
     "Add at most this many in a step, and validate at each multiple. 0 does neither."
-    max_examples_in_prompt: _Count = 3
+    max_examples_in_prompt: Count = 3
     "Episodes shown in a prompt."
     example_selection: Literal["random", "recent", "best", "similar"] = "random"
     "Which are shown: `best` by reward, `similar` by the words of the observation."
@@ -252,18 +247,18 @@ class WarmStart(Settings):
     "`solver`, or a file of episodes from a run folder."
     tasks: list[str] = Field(default_factory=list)
     "The tasks to imitate, in rotation. By default, the first of the stream."
-    env_groups: _Count = 16
+    env_groups: Count = 16
     "Demonstrations in a step."
-    lr: _Positive = 1e-4
+    lr: Positive = 1e-4
     "Learning rate."
 
 
 class GeneratedStream(Settings):
     length: Annotated[int, Field(ge=0, le=1000, strict=True)] = 0
     "If not 0, `tasks` is a stream of this many conflicting tasks."
-    conflict: _Share = 1.0
+    conflict: Share = 1.0
     "The share of answers that every other task reverses."
-    recurrence: _Share = 0.0
+    recurrence: Share = 0.0
     "The chance that a stage returns to an earlier task."
     seed: Annotated[int, Field(ge=0, strict=True)] = 0
     "Decides where it returns."
@@ -291,9 +286,11 @@ class System(Settings):
 class Endpoint(Settings):
     url: str | None = None
     "The server of `sampler=openai` or `vllm`, such as `http://127.0.0.1:8000/v1`. Without one, vLLM runs in process."
+    gateway: str | None = None
+    "An rllm-model-gateway in front of that vLLM server. Strands agents then talk to it, and learn from its traces."
     concurrency: Annotated[int, Field(ge=1, le=1000, strict=True)] = 32
     "Requests in flight at once."
-    timeout: _Positive = 120
+    timeout: Positive = 120
     "Seconds to wait for one answer."
     retries: Annotated[int, Field(ge=0, le=100, strict=True)] = 5
     "Further attempts after a time-out, a lost connection, a rate limit or a server error."
@@ -317,7 +314,7 @@ class Ray(Settings):
     "What the workers compute on. `auto` follows `system.device`, and takes GPUs if that is `auto` and Ray has any."
     workers: Annotated[int, Field(ge=1, le=4096, strict=True)] | None = None
     "Processes that share each update. By default one for each GPU, or two on CPUs."
-    timeout: _Positive = 1800
+    timeout: Positive = 1800
     "Seconds to wait for the workers to start, or to finish one rollout turn or update."
 
 # %% ../../nbs/core/config.ipynb #a5fc46c5
@@ -337,16 +334,16 @@ class Config(Settings):
     eval_tasks: list[str] = Field(default_factory=list)
     "Tasks that are evaluated and never trained."
     memory: str = "full"
-    "What a prompt holds: `full` history, a `window` of it, the `current` state, or `replay` examples too."
+    "What a prompt holds: `full` history, a `window` of it, the `current` state, `replay`, `mem0` or `mem1`."
     plugins: list[str] = Field(default_factory=list)
-    "Python files or notebooks that register environments and methods."
+    "Python files or notebooks that register environments, methods, memories, tools and agents."
     sampler: Literal["local", "vllm", "openai"] = "local"
     "What generates replies."
     learner: Literal["local", "fsdp", "verl"] = "local"
     "What takes the updates."
-    ppo_mini_batch_size: _Count | None = None
+    ppo_mini_batch_size: Count | None = None
     "Episodes in one optimiser step. By default, the whole rollout."
-    micro_batch_tokens: _Count = 1024
+    micro_batch_tokens: Count = 1024
     "Distinct tokens in one forward pass. It changes memory and speed, never the result."
     lora: Lora = Lora()
     agent_proxy: AgentProxy = AgentProxy()
@@ -357,6 +354,10 @@ class Config(Settings):
     algorithm: Algorithm = Algorithm()
     continual_learning: ContinualLearning = ContinualLearning()
     experience_replay: ExperienceReplay = ExperienceReplay()
+    mem0: Mem0 = Mem0()
+    mem1: Mem1 = Mem1()
+    tools: Tools = Tools()
+    benchmark: Benchmark = Benchmark()
     warm_start: WarmStart = WarmStart()
     generated_stream: GeneratedStream = GeneratedStream()
     trainer: Trainer = Trainer()

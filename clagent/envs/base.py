@@ -11,6 +11,7 @@ import random
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from ..core.records import Conversation
 from ..core.seeds import derive_seed
 
 # %% ../../nbs/envs/base.ipynb #cb4d66b9
@@ -31,6 +32,7 @@ class Env:
     max_actions_per_turn: int = 1
     size: int | None = None  # if the problems are a finite list: seeds 0 to size - 1 give each of them
     blocking: bool = False  # steps wait for another process, so episodes should step in threads
+    states_task: bool = False  # the first observation is the task, so a prompt keeps it when it drops that turn
 
     def __init__(self, config: Any = None) -> None:
         self.config = config
@@ -54,6 +56,14 @@ class Env:
 
     def solve(self) -> list[str] | None:
         "Actions that win from here if chance does not interfere, or None if none are known."
+        return None
+
+    def notes(self) -> str:
+        "What a solver would write down now, for a warm start with `memory=mem1`."
+        return ""
+
+    def conversation(self) -> Conversation | None:
+        "The environment's own messages, if it makes them. A whole reply is then one action, with no tags."
         return None
 
     def heuristic(self) -> str | None:

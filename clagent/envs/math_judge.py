@@ -12,8 +12,8 @@ from functools import lru_cache
 from typing import Any
 
 from ..core.errors import RunError, require
+from ..core.worker import Worker
 from .answers import marked_answer, number, replied_number
-from .worker import Worker
 
 # %% ../../nbs/envs/math_judge.ipynb #50b895be
 MAX_ANSWER_CHARS, _CPU_SECONDS = 500, 3.0

@@ -7,14 +7,13 @@ __all__ = ['MetaMathQAConfig', 'MetaMathQA']
 
 # %% ../../nbs/envs/metamathqa.ipynb #ff4e4c37
 import warnings
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import Field
 
 from ..core.cache import cached
-from ..core.errors import ClagentWarning, InputError, require
+from ..core.errors import ClagentWarning, InputError, check_installed
 from ..core.schema import Settings
 from ..core.tables import Table, read_table
 from .answers import normalised
@@ -84,8 +83,7 @@ class MetaMathQA(Env):
 
     def __init__(self, config: MetaMathQAConfig) -> None:
         super().__init__(config)
-        if find_spec("math_verify") is None:  # importing it is slow, and left to the judge's process
-            require("math_verify", "math")
+        check_installed("math_verify", "math")  # importing it is left to the judge's process
         table = read_table(config.path, _COLUMNS, optional={"source": ["original_question"]}, max_bytes=10**9)
         self._problems = _problems(table)
         self.size, self.max_actions = len(self._problems), config.max_actions

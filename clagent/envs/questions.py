@@ -104,14 +104,14 @@ def read_tasks(
     return [{"question": row.text, "answer": row.answers[0]} for row in rows]
 
 # %% ../../nbs/envs/questions.ipynb #0dd19d89
-def assign_splits(keys: Sequence[str], test: bool = True) -> list[Split]:
-    "The split of each key. Without `test`, its share goes to training."
+def assign_splits(keys: Sequence[str], test: bool = True, exact: bool = False) -> list[Split]:
+    "The split of each key. Without `test`, its share goes to training. `exact` shares depend on all the keys."
     deal: tuple[Split, ...] = ("train", "test" if test else "val", "val" if test else "train", "train", "train")
     splits = {key: split_by_key(key) for key in keys}
     if not test:
         splits = {key: "val" if split == "val" else "train" for key, split in splits.items()}
     counts = Counter(splits.values())
-    if min(counts[split] for split in deal) < len(splits) / 10 or counts["train"] < len(splits) / 2:
+    if exact or min(counts[split] for split in deal) < len(splits) / 10 or counts["train"] < len(splits) / 2:
         order = sorted(splits, key=lambda key: derive_seed("deal", key))
         splits = {key: deal[index % len(deal)] for index, key in enumerate(order)}
     return [splits[key] for key in keys]

@@ -8,7 +8,6 @@ __all__ = ['ReasoningGymConfig', 'ReasoningGym']
 # %% ../../nbs/envs/reasoning.ipynb #3f3ec04c
 import ast
 import dataclasses
-import importlib.util
 import json
 import random
 from functools import lru_cache
@@ -16,11 +15,11 @@ from typing import Any
 
 from pydantic import Field, JsonValue
 
-from ..core.errors import InputError, RunError, require, unknown
+from ..core.errors import InputError, RunError, check_installed, require, unknown
 from ..core.schema import Settings
+from ..core.worker import Worker
 from .base import Env
 from .registry import make_env, register_env
-from .worker import Worker
 
 # %% ../../nbs/envs/reasoning.ipynb #8a5e817c
 _FUNCTIONS = {"sqrt", "exp", "log", "ln", "Abs", "pi"} | {
@@ -143,8 +142,7 @@ class ReasoningGym(Env):
 
     def __init__(self, config: ReasoningGymConfig) -> None:
         super().__init__(config)
-        if importlib.util.find_spec("reasoning_gym") is None:  # importing it is left to the worker
-            require("reasoning_gym", "reasoning-gym")
+        check_installed("reasoning_gym", "reasoning-gym")  # importing it is left to the worker
         self.size = config.size
         self._spec = json.dumps([config.name, config.size, config.settings], sort_keys=True)
         self.reset(0)

@@ -59,7 +59,8 @@ class Task:
             self.held_out = seeded and all(next(_distinct(env, split), None) is not None for split in splits)
             self.size = _length(env)
             env.reset(seed=0)
-            self.has_choices = bool(env.actions())
+            self.has_choices, self.converses = bool(env.actions()), env.conversation() is not None
+            self.per_turn = 1 if self.converses else self.per_turn
             actions, turns = self.budget(env)
             if _states_budget(env) and (reach := min(actions, turns * self.per_turn)) < env.max_actions:
                 _warn(f"{tag} may take {env.max_actions} actions to win, and its turn and action limits allow {reach}.")

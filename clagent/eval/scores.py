@@ -18,6 +18,7 @@ from ..core.seeds import derive_seed
 from ..envs.base import Split
 from ..envs.task import Task
 from ..rl.game import Game
+from ..rl.measures import measures
 from ..rl.rollout import Move, Player, rollout
 
 # %% ../../nbs/eval/scores.ipynb #87ecd04f
@@ -39,6 +40,10 @@ class Score:
     @property
     def reward(self) -> float:
         return fmean(episode.reward for episode in self.episodes)
+
+    @property
+    def measures(self) -> dict[str, float]:
+        return measures(self.episodes)
 
     @property
     def interval(self) -> tuple[float, float]:

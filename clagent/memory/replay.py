@@ -16,7 +16,7 @@ from typing import Any, TypedDict
 from ..core.config import Config
 from ..core.records import Episode, Turn
 from ..core.seeds import derive_seed
-from .context import MEMORIES, Memory
+from .context import MEMORIES, Memory, register_memory
 
 # %% ../../nbs/memory/replay.ipynb #2be9d950
 @lru_cache(maxsize=4096)
@@ -36,7 +36,10 @@ class _Experience(TypedDict):
     turns: list[tuple[str, str]]
 
 
+@register_memory("replay")
 class _Replay(Memory):
+    needs_outcome = True
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._settings, self._context = config.experience_replay, MEMORIES[config.experience_replay.context](config)
@@ -81,6 +84,3 @@ class _Replay(Memory):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._buffer = state.get("buffer", [])  # the checkpoint may be of a run with another memory
-
-
-MEMORIES.add("replay", _Replay)

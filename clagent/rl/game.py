@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..core.errors import ClagentWarning, RunError
-from ..core.records import Episode, Sample, Turn
+from ..core.records import Episode, Turn
 from ..core.seeds import derive_seed
 from ..envs.task import Task
 
@@ -29,8 +29,8 @@ class Game:
         self.env.reseed(derive_seed(self.seed, "env"))
         self.actions_left, self._turns = self.task.budget(self.env)
 
-    def play(self, actions: Iterable[str], message: str = "", reply: str = "", sample: Sample | None = None) -> None:
-        "Take one turn."
+    def play(self, actions: Iterable[str], message: str = "", reply: str = "", **tokens: Any) -> None:
+        "Take one turn. `tokens` are its `sample` or `usage`."
         seen, reward, taken, valid = self.observation, 0.0, [], True
         for action in actions:
             self.observation, gained, done, info = self._step(action)
@@ -41,12 +41,13 @@ class Game:
             else:
                 valid = False
             self.episode.success = bool(done and info.get("success", False))
+            self.episode.metrics |= {str(name): float(value) for name, value in info.get("metrics", {}).items()}
             self.over = bool(done) or self.actions_left == 0
             if self.over:
                 break
         valid = valid and bool(taken)
         reward += 0.0 if valid else self._penalty
-        self.episode.turns.append(Turn(seen, message, reply, tuple(taken), reward, valid, sample))
+        self.episode.turns.append(Turn(seen, message, reply, tuple(taken), reward, valid, **tokens))
         self.over = self.over or len(self.episode.turns) >= self._turns
 
     def _step(self, action: str) -> tuple[str, float, bool, dict[str, Any]]:

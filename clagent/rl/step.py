@@ -17,6 +17,7 @@ from ..core.seeds import derive_seed
 from ..envs.task import Task
 from .advantages import lessons, samples_of
 from .learner import LocalLearner
+from .measures import measures
 from .rewards import most_telling, most_varied, turn_rewards
 from .rollout import Player, rollout
 
@@ -28,13 +29,12 @@ def _summary(episodes: Sequence[Episode]) -> dict[str, float]:
     columns = {
         "success": [episode.success for episode in episodes],
         "reward": [episode.reward for episode in episodes],
-        "turns": [len(episode.turns) for episode in episodes],
-        "overflow": [episode.overflow for episode in episodes],
         "action_is_valid": [turn.valid for turn in turns],
         "response_length": [len(turn.sample.tokens) for turn in turns if turn.sample],
         "varied_groups": [np.ptp([episode.reward for episode in group]) > 1e-9 for group in peers],
     }
-    return {f"train/{name}": float(np.mean(np.array(column))) for name, column in columns.items() if column}
+    means = {name: float(np.mean(np.array(column))) for name, column in columns.items() if column}
+    return {f"train/{name}": value for name, value in (measures(episodes) | means).items()}
 
 # %% ../../nbs/rl/step.ipynb #1c6e9e35
 def _learn(learner: LocalLearner, episodes: Sequence[Episode], config: Config) -> dict[str, float]:
@@ -63,8 +63,7 @@ def train_step(
     metrics = _learn(learner, episodes, config) if learner else {}
     end = time.perf_counter()
 
-    samples = (turn.sample for episode in episodes for turn in episode.turns if turn.sample)
-    tokens = sum(len(sample.prompt) + len(sample.tokens) for sample in samples)
+    tokens = sum(sum(turn.size or ()) for episode in episodes for turn in episode.turns)
     return episodes, _summary(episodes) | metrics | {
         "train/episodes": len(episodes),
         "perf/total_num_tokens": tokens,

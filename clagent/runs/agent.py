@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from ..continual.base import BaseCLMethod
 from ..core.config import Config
@@ -24,15 +24,20 @@ from ..policy.adapters import save_joined
 from ..policy.heap import release_freed_memory
 from ..policy.model import load_policy
 from ..policy.sampler import LocalSampler
+from ..policy.speaker import SamplerSpeaker
 from ..rl.learner import LocalLearner
-from ..rl.rollout import ModelPlayer, Player
+from ..rl.player import ModelPlayer
+from ..rl.rollout import Player
 from ..rl.step import train_step
 from ..rl.warm_start import warm_start
 from .checkpoint import load_checkpoint, save_checkpoint
 from .plan import Plan
 from ..scale.back_ends import start_back_ends
 from ..scale.endpoint import Client
-from ..scale.hosted import HostedPlayer
+from ..scale.gateway import GatewayPlayer
+from ..scale.hosted import HostedPlayer, HostedSpeaker
+from ..scale.vllm import VllmSampler
+from ..scale.vllm_engines import Server
 
 # %% ../../nbs/runs/agent.ipynb #cd747d65
 @contextmanager
@@ -54,6 +59,7 @@ class BaseAgent:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.memory = plan, MEMORIES[plan.memory](plan.config)
         self._rollout, self._started = plan.config.actor_rollout_ref.rollout, ExitStack()
+        self._started.callback(self.memory.close)
         self._learner: LocalLearner | None = None
         plan.method.seed = plan.config.seed
 
@@ -103,14 +109,13 @@ class _HostedAgent(BaseAgent):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self._client = self._started.enter_context(closing(Client(plan.config.endpoint, "OPENAI_API_KEY")))
+        self.memory.speaker = self._speaker(self._rollout.val_kwargs.temperature)
+
+    def _speaker(self, temperature: float) -> HostedSpeaker:
+        return HostedSpeaker(self._client, self.plan.config.model_path, temperature, self._rollout.response_length)
 
     def _player(self, temperature: float) -> HostedPlayer:
-        return HostedPlayer(self._client, self.plan.config, temperature, self.memory)
-
-    def train(self, tag: str, step: int) -> tuple[list[Episode], dict[str, float]]:
-        episodes, metrics = self._train(player := self._player(self._rollout.temperature), tag, step)
-        tokens = {"perf/total_num_tokens": sum(player.used)}
-        return episodes, metrics | tokens | {"perf/tokens_per_second": sum(player.used) / metrics["timing_s/step"]}
+        return HostedPlayer(self._speaker(temperature), self.plan.config, self.memory)
 
 # %% ../../nbs/runs/agent.ipynb #044e310c
 def _as_the_method_wants(config: Config, method: BaseCLMethod) -> Config:
@@ -129,8 +134,11 @@ class Agent(BaseAgent):
         method, config = plan.method, _as_the_method_wants(plan.config, plan.method)
         method.policy = policy = load_policy(config)
         method.adapters = policy.adapters
-        self.learner, self._sampler, self._started = start_back_ends(policy, config, method, plan.reply_mode == "free")
+        free = plan.reply_mode == "free" or bool(self.memory.state_tokens)
+        self.learner, self._sampler, back_ends = start_back_ends(policy, config, method, free)
+        self._started.enter_context(back_ends)
         self._started.callback(release_freed_memory)
+        self.memory.speaker = SamplerSpeaker(self._sampler, policy.chat, self._rollout)
         self._learner = self.learner
 
     def _player(self, temperature: float) -> ModelPlayer:
@@ -145,7 +153,22 @@ class Agent(BaseAgent):
         tasks = [self.plan.tasks[tag] for tag in self.plan.config.warm_start.tasks or [self.plan.stages[0].task]]
         return warm_start(self._player(self._rollout.temperature), self.learner.policy, tasks, self.plan.config)
 
+    def _through_gateway(self, tag: str, step: int) -> tuple[list[Episode], dict[str, float]]:
+        config, limits, engine = (
+            self.plan.config,
+            self._rollout,
+            cast(Server, cast(VllmSampler, self._sampler).current()),
+        )
+        address = (config.endpoint.gateway or "").rstrip("/").removesuffix("/v1")
+        with closing(Client(config.endpoint.model_copy(update={"url": address}), "VLLM_API_KEY")) as client:
+            speaker = HostedSpeaker(client, engine.model, limits.temperature, limits.response_length)
+            return self._train(
+                GatewayPlayer(speaker, config, self.memory, self.learner.policy.adapters.version), tag, step
+            )
+
     def train(self, tag: str, step: int) -> tuple[list[Episode], dict[str, float]]:
+        if self.plan.config.endpoint.gateway and self.plan.tasks[tag].converses:
+            return self._through_gateway(tag, step)
         sampler = self._sampler
         with self.learner.policy.reusing(sampler.cache) if isinstance(sampler, LocalSampler) else nullcontext():
             return super().train(tag, step)

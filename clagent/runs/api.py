@@ -7,6 +7,7 @@ __all__ = ['check_plan', 'checked_plan', 'prepare', 'train', 'resume']
 
 # %% ../../nbs/runs/api.ipynb #ae3732cc
 import errno
+import importlib
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -28,7 +29,7 @@ from .moving import move
 from .plan import Plan, make_plan
 from .progress import Progress
 from .run import Run, load_run
-from .saved import branch, check_branch
+from .saved import branch, check_branch, find_checkpoint
 from .tracking import check_trackers, tracked
 
 # %% ../../nbs/runs/api.ipynb #575a982b
@@ -82,9 +83,12 @@ def _record_host(run: RunFolder, config: Config) -> None:
     run.record(host=host)
 
 
+_LOOPS = {"stream": "experiment", "benchmark": "benchmark"}
+
+
 def _carry_out(run: RunFolder, progress: bool) -> Run:
     with run.locked():
-        if run.results["status"] == "complete":
+        if run.finished:
             return Run(run.folder)
         with _accounted(run), _room_to_report(run):
             plan = make_plan(run.config)
@@ -92,7 +96,7 @@ def _carry_out(run: RunFolder, progress: bool) -> Run:
             select_gpus(plan.config)
             branch(plan, run)
             _record_host(run, plan.config)
-            from clagent.runs.experiment import conduct  # only now: PyTorch takes seconds to import
+            conduct = importlib.import_module(f"clagent.runs.{_LOOPS[plan.kind]}").conduct  # PyTorch takes seconds
 
             show = Progress(run) if progress and "console" in plan.config.trainer.logger else lambda final=False: None
             show()
@@ -114,6 +118,8 @@ def check_plan(plan: Plan) -> Plan:
     "Check the trackers and the `resume_checkpoint` of `plan`. A run folder there becomes its last checkpoint."
     config, stream = plan.config, plan.config.continual_learning
     check_trackers(config)
+    if config.benchmark.name and config.benchmark.checkpoint:
+        find_checkpoint(config.benchmark.checkpoint)
     if not stream.resume_checkpoint:
         return plan
     checkpoint = check_branch(replace(plan, config=anchored(config)), stream.resume_checkpoint)

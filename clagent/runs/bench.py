@@ -16,12 +16,11 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import redirect_stdout
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from ..core.config import Config
-from ..core.errors import InputError, RunError, require, unknown
+from ..core.errors import InputError, RunError, check_installed, unknown
 from .compose import load_config
 from .host import describe_host, select_gpus
 from .layers import command_line_layer
@@ -99,8 +98,8 @@ def bench(names: Sequence[str] = (), overrides: Sequence[str] = ()) -> dict[str,
     configs, details = {name: _config(name, overrides) for name in names or _WORKS}, {}
     for name, config in configs.items():
         make_plan(config)
-        if _WORKS[name].peer == "trl" and find_spec("trl") is None:
-            require("trl", "bench")
+        if _WORKS[name].peer == "trl":
+            check_installed("trl", "bench")
     for name, config in configs.items():
         work, size = _WORKS[name], config.es_manager.train
         ours = _alone("ours", config, work.steps)

@@ -26,7 +26,7 @@ def _execute(run: "RunFolder", plugins: Sequence[str], as_json: bool) -> None:
     from clagent.runs.notebook import execute
 
     print(f"Run folder: {run.folder}", file=sys.stderr)
-    if run.results["status"] != "complete":
+    if not run.finished:
         execute(run, plugins)
     notebook = run.folder / "notebook.ipynb"
     if as_json:
@@ -63,7 +63,7 @@ def _resume(args: argparse.Namespace) -> None:
 
     plugins, settings = _settings(args.words)
     run = RunFolder(load_run(args.folder).folder)
-    if run.config.plugins and not plugins and run.results["status"] != "complete":
+    if run.config.plugins and not plugins and not run.finished:
         named = ",".join(run.config.plugins)
         raise InputError(f"This run used plug-ins, which are code. If you trust them, add: 'plugins=[{named}]'")
     move(run, settings)
@@ -91,16 +91,20 @@ def _show_report(report: dict[str, Any]) -> None:
 
 def _sweep(args: argparse.Namespace) -> None:
     from clagent.runs.report import write_report
+    from clagent.runs.run import Run
     from clagent.runs.sweep import sweep
 
     preset, *words = _preset_first(args.words)
     done = sweep(preset, words, args.out)
-    report = write_report([done.folder], done.folder / "report") if len(done.failures) < len(done.runs) else None
+    streams = [run for run in map(Run, done.runs) if run.finished and run.kind == "stream"]
+    report = write_report([done.folder], done.folder / "report") if streams else None
     if args.json:
         runs = [str(folder) for folder in done.runs]
         print(json.dumps({"folder": str(done.folder), "runs": runs, "failures": done.failures, "report": report}))
     elif report:
         _show_report(report)
+    else:
+        print("\n\n".join(f"{folder.name}\n{Run(folder)}" for folder in done.runs if folder.name not in done.failures))
     if done.failures:
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in done.failures.items())
         raise RunError(f"{len(done.failures)} of {len(done.runs)} runs failed. The same command retries them.{reasons}")
@@ -117,10 +121,10 @@ def _report(args: argparse.Namespace) -> None:
 
 # %% ../../nbs/runs/cli.ipynb #298347e0
 def _eval(args: argparse.Namespace) -> None:
-    from clagent.runs.reuse import describe_scores, score_checkpoint
+    from clagent.runs.reuse import describe_scores, evaluate
 
     with redirect_stdout(sys.stderr):  # a plug-in may print
-        scores = score_checkpoint(args.folder, args.words, args.split)
+        scores = evaluate(args.folder, args.words, args.split)
     print(json.dumps(scores) if args.json else describe_scores(scores))
 
 
@@ -130,6 +134,18 @@ def _export(args: argparse.Namespace) -> None:
     print(f"The PEFT adapter: {export_adapter(args.folder, args.destination, args.task, args.words)}")
 
 # %% ../../nbs/runs/cli.ipynb #8b1188fa
+def _score(args: argparse.Namespace) -> None:
+    from clagent.core.config import Config
+    from clagent.core.schema import checked
+    from clagent.runs.layers import merged
+    from clagent.suites.predictions import score_predictions
+    from clagent.suites.view import scores
+
+    named = {"benchmark": {"name": args.benchmark.lower(), "path": args.gold}}
+    found = score_predictions(checked(Config, merged(_settings(args.words)[1], named)), args.predictions)
+    print(json.dumps(found) if args.json else printable(f"{scores(found)}\n{found['missing']} have no prediction"))
+
+
 def _bench(args: argparse.Namespace) -> None:
     from clagent.runs.bench import bench, describe_bench
 
@@ -204,6 +220,11 @@ def _parser() -> argparse.ArgumentParser:
     for own in score, export:
         own.add_argument("words", nargs="*", default=[], metavar="key=value")
     resume.add_argument("words", nargs="*", metavar="key=value", help="plugins, or other back ends and devices")
+    marks = command(_score, "score a file of predictions")
+    marks.add_argument("benchmark", metavar="BENCHMARK", help="gaia, browsecomp, xbench or locomo")
+    marks.add_argument("gold", metavar="GOLD", help="its official file")
+    marks.add_argument("predictions", metavar="PREDICTIONS", help="a table of ids and answers")
+    marks.add_argument("words", nargs="*", default=[], metavar="key=value", help="a judge, or some of the questions")
     command(_envs, "list the environments").add_argument("words", nargs="*", metavar="plugins=[FILE,...]")
     bench = command(_bench, "time whole training steps beside those of TRL and of padded batches")
     bench.add_argument("words", nargs="*", metavar="bandit | gsm8k | sokoban | key=value", help="by default, all three")

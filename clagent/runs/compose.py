@@ -19,9 +19,9 @@ from omegaconf.errors import OmegaConfBaseException
 from ..core.config import Config
 from ..core.errors import InputError, unknown
 from ..core.schema import checked
+from ..core.yaml import read_yaml
 from ..envs.conflict import generate_stream
 from .layers import Layer, command_line_layer, environment_layer, host_layer, merged, normalised
-from .yaml import read_yaml
 
 # %% ../../nbs/runs/compose.ipynb #90b8a11b
 def presets() -> dict[str, Path]:

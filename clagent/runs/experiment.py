@@ -23,7 +23,7 @@ from ..core.seeds import derive_seed
 from ..eval.scores import heuristic_score, random_score
 from ..eval.transfer import transfer_metrics
 from .agent import BaseAgent, make_agent
-from .folder import RunFolder
+from .folder import TEST_TABLES, RunFolder
 from .health import WINDOW, diagnose
 from .plan import Plan
 
@@ -33,7 +33,8 @@ def _validation(agent: BaseAgent, current: str) -> dict[str, float]:
     in_training = dict.fromkeys(plan.stages[0].rotation or [current])
     for tag in plan.tasks if plan.config.trainer.val_tasks == "all" else in_training:
         score = agent.score(tag, "val")
-        metrics |= {f"val-env/{tag}/success": score.success, f"val-env/{tag}/reward": score.reward}
+        own = score.measures | {"success": score.success, "reward": score.reward}
+        metrics |= {f"val-env/{tag}/{name}": value for name, value in own.items()}
     return metrics
 
 
@@ -49,6 +50,7 @@ def _test(agent: BaseAgent, run: RunFolder, step: int) -> None:
         steps=[*results["steps"], step],
         success=[*results["success"], [scores[tag].success for tag in results["tasks"]]],
         intervals=[*results["intervals"], [scores[tag].interval for tag in results["tasks"]]],
+        measures=[*results["measures"], [scores[tag].measures for tag in results["tasks"]]],
     )
 
 
@@ -64,6 +66,7 @@ class _Experiment:
         self._started = self._saved = time.monotonic()
         self._saving = 0.0  # seconds. A step's row is written before its checkpoint, so the next row has them
         self.agent = make_agent(plan)
+        self.agent.memory.folder = run.folder / "memory"
 
     def checkpoint(self, step: int) -> Path:
         return self.run.folder / "checkpoints" / f"global_step_{step}"
@@ -78,12 +81,13 @@ class _Experiment:
             metadata = self.agent.restore(self.checkpoint(saved[-1]))
             self.step, self._started = metadata["step"], self._started - metadata["seconds"]
             self.run.rewind(self.step)
-            self.run.record(**{key: metadata["results"][key] for key in ("steps", "success", "intervals")})
+            self.run.record(**{key: metadata["results"][key] for key in TEST_TABLES})
             for row in self.run.rows()[1:]:
                 self._watch(row)
             return
         self.run.rewind(-1)
-        self.run.record(steps=[], success=[], intervals=[], **_baselines(self.plan))
+        self.agent.memory.load_state_dict({})  # an attempt that saved no checkpoint may have written to it
+        self.run.record(**{key: [] for key in TEST_TABLES}, **_baselines(self.plan))
         first, row = self.plan.stages[0].task, self.agent.warm_start() if self.plan.config.warm_start.steps else {}
         self._finish_step(row, first, validate=self.trainer.val_before_train, test=True)
         if row:

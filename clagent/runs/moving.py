@@ -25,9 +25,10 @@ _MOVABLE = "sampler", "learner", "endpoint", "vllm", "ray", "system", "micro_bat
 
 def move(run: RunFolder, changes: Mapping[str, Any]) -> None:
     "Make `changes` to the settings of an unfinished `run`."
-    if fixed := [key for key in changes if key not in _MOVABLE]:
+    judging = set(changes.get("benchmark") or ["none"]) <= {"judge_url", "judge_model", "concurrency"}
+    if fixed := [key for key in changes if key not in _MOVABLE and not (key == "benchmark" and judging)]:
         raise InputError(f"A resumed run keeps its {fixed[0]}. Only plugins, {', '.join(_MOVABLE)} can be given.")
-    if not changes or run.results["status"] == "complete":
+    if not changes or run.finished:
         return
     old = run.config.model_dump(mode="json")
     config = checked(Config, merged(old, dict(changes)))

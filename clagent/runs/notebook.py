@@ -28,9 +28,12 @@ from .folder import RunFolder
 from .progress import Progress
 
 # %% ../../nbs/runs/notebook.ipynb #06b9a4c5
-def _template() -> Path:
+_NOTEBOOKS = {"stream": "continual_learning", "benchmark": "benchmark"}
+
+
+def _template(kind: str = "stream") -> Path:
     "The notebook: inside an installed package, or beside the package in a checkout."
-    package, name = Path(str(files("clagent"))), "experiments/continual_learning.ipynb"
+    package, name = Path(str(files("clagent"))), f"experiments/{_NOTEBOOKS[kind]}.ipynb"
     return package / name if (package / name).exists() else package.parent / "nbs" / name
 
 
@@ -50,7 +53,7 @@ def _papermill(run: RunFolder, plugins: Sequence[str], kernels: list[AsyncKernel
     logging.getLogger("papermill").setLevel(logging.ERROR)
     folder = run.folder.relative_to(Path.cwd()) if run.folder.is_relative_to(Path.cwd()) else run.folder
     parameters = {"folder": str(folder), "plugins": list(plugins)}
-    paths = _template(), folder / "notebook.ipynb"
+    paths = _template(run.kind), folder / "notebook.ipynb"
     source, output = (str(path).replace("{", "{{").replace("}", "}}") for path in paths)  # papermill formats them
     options = {"kernel_name": "python3", "kernel_manager_class": OwnKernel, "progress_bar": False}
     papermill.execute_notebook(source, output, parameters, **options)

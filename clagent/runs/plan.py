@@ -7,7 +7,9 @@ __all__ = ['Plan', 'make_plan']
 
 # %% ../../nbs/runs/plan.ipynb #fe7c1c82
 import warnings
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from ..continual.base import BaseCLMethod, make_method
 from ..continual.schedule import Stage, stages
@@ -19,6 +21,7 @@ from ..envs.task import Task, make_tasks, reply_mode
 from ..memory.context import MEMORIES
 from ..policy.source import check_source, read_template
 from ..scale.needs import check_back_ends
+from ..suites.needs import check_benchmark
 
 # %% ../../nbs/runs/plan.ipynb #c64db779
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Plan:
     method: BaseCLMethod
     reply_mode: str
     general_text: str | None = None
+    kind: str = "stream"
+    facts: Mapping[str, Any] = field(default_factory=dict)  # what the results of another kind of run begin with
 
     @property
     def memory(self) -> str:
@@ -43,7 +48,8 @@ class Plan:
 
 def make_plan(config: Config, ask_hub: bool = True) -> Plan:
     "Check `config` against the registries and the disk. Its plug-ins have to be loaded already."
-    method, _ = make_method(config.continual_learning.method), MEMORIES[config.memory]
+    method = make_method(config.continual_learning.method)
+    MEMORIES[config.memory](config)  # it checks its settings
     schedule = stages(config, method.interleaved)
     if config.trainer.total_training_steps not in (None, last := schedule[-1].steps[-1]):
         notice = f"steps_per_task gives {last} steps in all, so trainer.total_training_steps has no effect."
@@ -67,11 +73,13 @@ def make_plan(config: Config, ask_hub: bool = True) -> Plan:
         read_table(config.warm_start.source)
     if config.chat_template:
         read_template(config.chat_template)
-    if not hosted:
+    if not (hosted or config.benchmark.checkpoint):
         check_source("model_path", config.model_path, "config.json", ask_hub)
     if config.tokenizer_path:
         check_source("tokenizer_path", config.tokenizer_path, "tokenizer_config.json", ask_hub)
     text = read_text(path, 10_000_000) if (path := config.trainer.general_text) else None
     if text is not None and len(text.split()) < 2:
         raise InputError(f"trainer.general_text: {path} has no text to score.")
+    if config.benchmark.name:
+        return Plan(config, schedule, tasks, method, mode, kind="benchmark", facts=check_benchmark(config))
     return Plan(config, schedule, tasks, method, mode, text)

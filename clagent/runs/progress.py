@@ -14,7 +14,7 @@ from statistics import fmean
 from typing import Any
 
 from ..core.errors import printable
-from .run import Run
+from .run import Run, view_of
 
 # %% ../../nbs/runs/progress.ipynb #f264d05b
 def _clock(seconds: float) -> str:
@@ -50,7 +50,10 @@ class Progress:
     def __call__(self, final: bool = False) -> None:
         if (start := time.monotonic()) < self._due and not final:
             return
-        line = printable(_line(self.run.rows(), self.run.results["stage_ends"]))
+        kind, results, rows = self.run.kind, self.run.results, self.run.rows()
+        line = printable(
+            _line(rows, results["stage_ends"]) if kind == "stream" else view_of(kind).progress(results, rows)
+        )
         pause = 0 if _in_jupyter() or sys.stderr.isatty() else 10
         if line != self._last:
             self._show(line)

@@ -25,7 +25,7 @@ from .run import Run, load_run, read_record
 _BOOKKEEPING = (
     *(f"system.{key}" for key in ("device", "threads", "CUDA_VISIBLE_DEVICES", "runs_dir", "figures_dir")),
     *(f"trainer.{key}" for key in ("logger", "project_name", "save_freq", "save_seconds")),
-    *(f"endpoint.{key}" for key in ("url", "concurrency", "timeout", "retries")),
+    *(f"endpoint.{key}" for key in ("url", "gateway", "concurrency", "timeout", "retries")),
     *("vllm.gpu_memory_utilization", "vllm.adapter_dir", "ray.address", "ray.timeout"),
     "continual_learning.resume_checkpoint",
     "plugins",

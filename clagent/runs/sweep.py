@@ -207,7 +207,7 @@ def sweep(preset: str, words: Sequence[str], out: str | Path | None = None) -> S
     with RunFolder(home).locked():
         places = _places(plans, home)
         begun = (folder for folder in places if (folder / "results.json").exists())
-        finished = {folder for folder in begun if Run(folder).results["status"] == "complete"}
+        finished = {folder for folder in begun if Run(folder).finished}
         _say(f"Sweep folder: {home}\nRuns: {len(places)}, of which {len(finished)} finished earlier")
         waiting = {folder: plan for folder, plan in places.items() if folder not in finished}
         pinned = any(Run(f).config.system.CUDA_VISIBLE_DEVICES for f in waiting if (f / "results.json").exists())

@@ -66,7 +66,7 @@ class _TensorBoard:
 # %% ../../nbs/runs/tracking.ipynb #ab65f5c5
 def _stage(results: Mapping[str, Any], step: int) -> tuple[int, str]:
     "The stage that `step` belongs to, and its task as a part of a name."
-    if not results.get("sequential", True):
+    if results.get("kind", "stream") != "stream" or not results.get("sequential", True):
         return 0, "all"
     index = min(bisect_left(results["stage_ends"], step), len(results["stage_ends"]) - 1)
     return index, re.sub(r"\W", "_", Path(results["tasks"][index]).stem.lower())
@@ -86,7 +86,7 @@ class _WandB:
 
     def _open(self, stage: tuple[int, str]) -> None:
         wandb, config = _wandb(), self._run.config
-        group = f"{self._sent['timestamp']}_{self._results['method']}"
+        group = f"{self._sent['timestamp']}_{self._results.get('method', self._run.kind)}"
         private = {"x_disable_meta": True, "x_disable_stats": True, "x_save_requirements": False, "disable_git": True}
         try:
             self._client = wandb.init(

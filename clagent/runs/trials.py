@@ -105,7 +105,9 @@ def find_trials(folders: Sequence[str | Path]) -> tuple[list[Trial], list[str]]:
         runs |= found
     for run in runs.values():
         try:
-            if run.results["status"] == "complete":
+            if run.kind != "stream":
+                notes.append(f"{run.folder.name} is left out: it is a {run.kind} run, and has its own summary.")
+            elif run.results["status"] == "complete":
                 trials.append(_trial(run))
             else:
                 notes.append(f"{run.folder.name} is left out: its status is {run.results['status']}.")

@@ -125,9 +125,14 @@ class VllmSampler:
     def forget(self) -> None:
         "vLLM's rounding depends on its batches anyway, so its prefix cache is kept."
 
-    def sample(self, requests: Sequence[Request]) -> list[Sample]:
+    def current(self) -> Engine:
+        "The engine, with the adapters as they are now."
         if self._version != self._policy.adapters.version:
             self._swap()
+        return self._engine
+
+    def sample(self, requests: Sequence[Request]) -> list[Sample]:
+        self.current()
         replies = [Reply(request, self._policy.chat) for request in requests]
         _choose(self._engine, [reply for reply in replies if reply.request.choices is not None])
         _write(self._engine, [reply for reply in replies if reply.request.choices is None])

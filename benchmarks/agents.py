@@ -1,0 +1,93 @@
+"""Runs the experiments behind the manual's figures on memories and agents. Finished runs are kept."""
+
+import argparse
+import os
+import shutil
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import papermill
+
+import clagent
+from clagent.core.registry import load_plugins
+from clagent.envs.passages import generated
+from clagent.runs.compose import load_config
+from clagent.runs.plan import make_plan
+from clagent.runs.reuse import restored
+
+HERE = Path(__file__).parent
+SUMS = [f"plugins=[{HERE / 'sums_agent.py'}]", "tasks=[Sums]", "memory=full", "warm_start.steps=8", "steps_per_task=12"]
+SUMS += ["actor_rollout_ref.rollout.response_length=40", "actor_rollout_ref.actor.optim.lr=1e-4"]
+Rows = list[dict[str, Any]]
+
+
+def _stages(folder: Path, words: list[str]) -> Rows:
+    """Test scores with no training, after the warm start, and after reinforcement."""
+    config = load_config("mem1", words)
+    load_plugins(config.plugins)
+    run = clagent.resume(folder) if folder.exists() else clagent.train("mem1", words, folder)
+    with closing(restored(make_plan(config), None)[0]) as untrained:
+        first = untrained.score(config.tasks[0], "test")
+    seconds = [run.rows()[0]["timing_s/total"], run.rows()[-1]["timing_s/total"]]
+    stages = zip(["warm start", "RL"], run.results["success"], run.results["measures"], seconds, strict=True)
+    rows = [{"stage": name, "success": row[0], **own[0], "seconds": took} for name, row, own, took in stages]
+    rule = [{"stage": "simple rule", "success": score} for score in run.results["heuristic"] if score is not None]
+    return [*rule, {"stage": "untrained", "success": first.success, **first.measures}, *rows]
+
+
+def mem1(runs: Path) -> Rows:
+    rows = _stages(runs / "memories" / "mem1", [])
+    blank = clagent.evaluate(runs / "memories" / "mem1", ["mem1.blank=true"])
+    return [*rows, {"stage": "RL, state blanked", "success": blank["success"][0], **blank["measures"][0]}]
+
+
+def strands(runs: Path) -> Rows:
+    return _stages(runs / "strands", SUMS)
+
+
+def memories(runs: Path) -> Rows:
+    data, out = os.environ.get("CLAGENT_TEST_DATA"), runs / "memories"
+    parameters = {"out": str(out), "hotpot": data and str(Path(data, "hotpotqa", "hotpotqa_100.json"))}
+    out.mkdir(parents=True, exist_ok=True)
+    notebook = HERE.parent / "nbs" / "experiments" / "memories.ipynb"
+    papermill.execute_notebook(notebook, out / "notebook.ipynb", parameters, kernel_name="python3", progress_bar=False)
+    shutil.copy(out / "memories.png", load_config().system.figures_dir)
+    return [
+        {str(key): value for key, value in row.items()} for row in pd.read_csv(out / "memories.csv").to_dict("records")
+    ]
+
+
+def recall(runs: Path) -> Rows:
+    """Milliseconds for mem0 to recall from 10,000 memories, with the query's embedding."""
+    passages, questions = generated()
+    with closing(clagent.make_memory("mem0", runs / "recall")) as memory:
+        memory.read([[f"In year {year}, {passage}" for year in range(20) for passage in passages]])
+        memory.recall([], "The first search warms up.")
+        times = []
+        for question in questions[:200]:
+            start = time.perf_counter()
+            memory.recall([], question.question)
+            times.append(1000 * (time.perf_counter() - start))
+        return [
+            {"memories": memory.metrics()["train/memories"], "median": statistics.median(times), "slowest": max(times)}
+        ]
+
+
+def main() -> None:
+    known: dict[str, Callable[[Path], Rows]] = {own.__name__: own for own in (mem1, strands, memories, recall)}
+    parser, system = argparse.ArgumentParser(description=__doc__), load_config().system
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(known)}")
+    Path(system.figures_dir).mkdir(parents=True, exist_ok=True)
+    for name in parser.parse_args().names or known:
+        table = pd.DataFrame(known[name](Path(system.runs_dir, "reproduce"))).round(3)
+        table.to_csv(Path(system.figures_dir, f"{name}.csv"), index=False)
+        print(table.to_string(index=False))
+
+
+if __name__ == "__main__":
+    main()

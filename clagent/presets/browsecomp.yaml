@@ -1,0 +1,2 @@
+defaults: [agent]
+benchmark: {name: browsecomp}

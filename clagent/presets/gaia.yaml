@@ -1,0 +1,2 @@
+defaults: [agent]
+benchmark: {name: gaia, path: "hf:gaia-benchmark/GAIA", tools: [calculate]}

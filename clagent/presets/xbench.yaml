@@ -1,0 +1,2 @@
+defaults: [agent]
+benchmark: {name: xbench, repeats: 5}

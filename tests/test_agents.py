@@ -1,0 +1,216 @@
+"""Memories and Strands agents in the training loop, with the real libraries and a tiny model."""
+
+import json
+import subprocess
+import sys
+from contextlib import closing
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from servers import chat, serving
+from strands import Agent, tool
+from strands.models.openai import OpenAIModel
+
+import clagent
+from clagent.core.config import Config
+from clagent.envs.task import Task
+from clagent.eval.memories import solver_measures
+from clagent.policy.tiny import tiny_tokenizer
+from clagent.rl.scoring import forward
+from clagent.runs import agent as agents
+from clagent.runs.compose import load_config
+from clagent.runs.plan import make_plan
+
+SEARCH = ["tasks=[SearchQA]", "agent_proxy.reply_mode=free", "actor_rollout_ref.rollout.response_length=6"]
+
+
+@pytest.mark.parametrize("words", [SEARCH, ["tasks=[MiniFrozenLake]"]], ids=["free", "choice"])
+def test_mem1_trains_on_the_very_tokens_that_it_sampled(words, blank, small):
+    config = load_config(blank, [*small, *words, "memory=mem1", "mem1.state_tokens=5"])
+    with closing(agents.Agent(make_plan(config))) as own:
+        own.train(config.tasks[0], 1)
+        episodes = own.score(config.tasks[0], "val").episodes
+        samples = [turn.sample for episode in episodes for turn in episode.turns]
+        with torch.no_grad():
+            found = forward(own.learner.policy, samples).scores()[0]
+    expected = [sample.logprobs[place] for sample in samples for place in sample.decisions]
+    torch.testing.assert_close(found, torch.tensor(expected), atol=1e-4, rtol=0)
+    assert all(sample.decisions[0] == 0 and len(sample.decisions) < len(sample.tokens) for sample in samples)
+    assert max(len(episode.turns) for episode in episodes) > 2
+
+
+def test_a_solver_answers_sixteen_questions_in_a_quarter_of_the_context(data, tmp_path):
+    path = data / "hotpotqa" / "hotpotqa_100.json"
+    tiny_tokenizer([path.read_text()[:200_000]]).save_pretrained(tmp_path)
+    configs = (Config(memory=memory, model_path=str(tmp_path)) for memory in ("full", "mem1"))
+    full, mem1 = (solver_measures(config, {"path": str(path), "objectives": 16}, 2) for config in configs)
+    assert full["em"] == mem1["em"] == 16 and full["turns"] == mem1["turns"]
+    assert mem1["peak_tokens"] < full["peak_tokens"] / 4 and not (mem1["trimmed"] or full["trimmed"])
+
+
+@pytest.mark.parametrize("name", ["hotpotqa/hotpotqa_100.json", "musique/answerable_52.jsonl"])
+def test_the_solvers_searches_find_most_answers(name, data):
+    env, found = clagent.make_env("SearchQA", path=str(data / name), objectives=1), []
+    for seed in range(40):
+        env.reset(seed)
+        *searches, answer = env.solve()
+        seen = " ".join(env.step(search)[0] for search in searches)
+        found += [answer.lower() in seen.lower()] * (answer not in ("yes", "no"))
+        assert env.step(answer)[3]["metrics"] == {"em": 1, "f1": 1}
+    assert sum(found) > 0.7 * len(found)
+
+
+@pytest.mark.parametrize(("retriever", "finds"), [("bm25", False), ("dense", True)])
+def test_dense_search_finds_a_document_by_its_meaning(retriever, finds, minilm, tmp_path):
+    (tmp_path / "notes").mkdir()
+    for name, text in ("1", "My cat sleeps all day."), ("2", "The invoice is overdue."):
+        (tmp_path / "notes" / f"{name}.txt").write_text(text)
+    (tmp_path / "q.csv").write_text("question,answer\n" + "".join(f"Question {n}?,{n}\n" for n in range(5)))
+    settings = {"path": str(tmp_path / "q.csv"), "documents": str(tmp_path / "notes"), "objectives": 1, "top_k": 1}
+    env = clagent.make_env("SearchQA", retriever=retriever, **settings)
+    env.reset(0)
+    assert ("invoice" in env.step("search[unpaid bill]")[0]) == finds
+
+
+def texts(folder, step):
+    state = json.loads((folder / f"checkpoints/global_step_{step}/actor/state.json").read_text())
+    return [record["text"] for record in state["memory"]["mem0"] if "text" in record]
+
+
+def test_mem0_stores_only_training_turns_and_a_resume_undoes_later_writes(train, minilm, tmp_path):
+    words = ["memory=mem0", "mem0={top_k:2,max_writes:3}", "test_freq=1"]
+    whole = train(*words)
+    assert [row["train/memories"] for row in whole.rows()[1:]] == [3, 6, 9, 12]
+    task = Task("Colours")
+    held_out = {task.make().reset(seed)[0] for split in ("val", "test") for seed in task.problems(split, 99)}
+    assert not held_out & {text.partition(" ->")[0] for text in texts(whole.folder, 4)}
+    assert "Remembered: " in (whole.folder / "episodes/test_4.jsonl").read_text()
+
+    save = agents.BaseAgent.save
+
+    def failing(self, folder, notes):
+        if notes["step"] == 4:
+            raise KeyboardInterrupt
+        save(self, folder, notes)
+
+    with mock.patch.object(agents.BaseAgent, "save", failing), pytest.raises(KeyboardInterrupt):
+        train(*words, out=tmp_path / "run")
+    resumed = clagent.resume(tmp_path / "run")
+    assert texts(resumed.folder, 4) == texts(whole.folder, 4)
+    first, second = (
+        load_file(run.folder / "checkpoints/global_step_4/actor/stack.safetensors") for run in (whole, resumed)
+    )
+    assert all(torch.equal(first[key], second[key]) for key in first)
+
+    journal = next(whole.folder.glob("memory/mem0/*/memories.jsonl"))
+    before = journal.read_bytes()
+    assert clagent.evaluate(whole.folder / "checkpoints/global_step_2")["success"] == whole.results["success"][1]
+    assert journal.read_bytes() == before
+
+
+def test_runs_stay_apart_in_a_vector_store_of_the_users_own(minilm, tmp_path):
+    store = {
+        "provider": "qdrant",
+        "config": {"path": str(tmp_path / "q"), "embedding_model_dims": 384, "on_disk": True},
+    }
+    (tmp_path / "own.json").write_text(json.dumps({"vector_store": store}))
+
+    def opened(run, **settings):
+        return closing(clagent.make_memory("mem0", tmp_path / run, config=str(tmp_path / "own.json"), **settings))
+
+    with opened("first") as memory:
+        memory.read([["Tea is at four."]])
+        state = memory.state_dict()
+        memory.read([["Tea is green."]])
+        memory.load_state_dict(state)
+        assert [turn.message for turn in memory.recall([], "Tea?")] == ["Remembered: Tea is at four."]
+    with opened("second") as memory:
+        assert not memory.recall([], "Tea?")
+    with opened("second", across_runs=True) as memory:
+        assert len(memory.recall([], "Tea?")) == 1
+    with opened("second", across_runs=True, user_id="other") as memory:
+        assert not memory.recall([], "Tea?")
+
+
+def test_extraction_by_a_model_that_is_too_small_says_so(train, minilm):
+    with pytest.raises(clagent.InputError, match=r"mem0\.infer needs a context"):
+        train("memory=mem0", "mem0.infer=true")
+
+
+def test_mem0_connects_nowhere_and_leaves_nothing_at_home(minilm, tmp_path):
+    code = f"""
+import os, sys
+os.environ.pop("HF_HUB_OFFLINE"), os.environ.pop("MEM0_TELEMETRY", None)
+def refuse(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo"):
+        os._exit(3)
+sys.addaudithook(refuse)
+import clagent
+memory = clagent.make_memory("mem0", embedder={str(minilm)!r})
+memory.read([["Tea is at four."]])
+assert memory.recall([], "Tea?")
+memory.close()"""
+    with mock.patch.dict("os.environ", HOME=str(tmp_path)):
+        subprocess.run([sys.executable, "-c", code], check=True)
+    assert not list(tmp_path.glob(".mem0*"))
+
+
+@tool
+def peek(door: int) -> str:
+    """Look behind a door."""
+    return "red" if door % 2 else "blue"
+
+
+def register_doors(tag, reward=lambda task, answer: float(answer == task["answer"]), **options):
+    tasks = [{"question": f"Door {n}?", "door": n, "answer": "Up" if n % 2 else "Down"} for n in range(60)]
+
+    def choices(task, turn):
+        return [clagent.tool_call("peek", door=task["door"])] if turn == 0 else ["Up", "Down"]
+
+    factory = options.pop("factory", lambda model: Agent(model=model, tools=[peek]))
+    clagent.register_agent(tag, tasks, reward, max_turns=2, choices=choices, **options)(factory)
+
+
+@pytest.mark.parametrize("words", [["method=olora"], ["method=rehearsal", "memory=mem1", "mem1.state_tokens=4"]])
+def test_a_strands_agent_is_a_task_in_a_stream(words, train, capsys):
+    register_doors("Doors")
+    run = train("tasks=[Doors,Colours]", *words)
+    assert run.rows()[1]["train/turns"] == 2 and run.rows()[1]["actor/grad_norm"] > 0
+    assert 0.3 < run.results["random"][0] < 0.7
+    turns = json.loads((run.folder / "episodes/test_2.jsonl").read_text().splitlines()[0])["turns"]
+    assert turns[1]["observation"] in ("<tool_response>red</tool_response>", "<tool_response>blue</tool_response>")
+    assert "Tool #" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("wanted", ["Up", "Down"])
+def test_a_strands_agent_learns_what_its_reward_wants(wanted, train):
+    register_doors("Doors", lambda task, answer: float(answer == wanted))
+    run = train("tasks=[Doors]", "steps_per_task=5", "test_freq=0")
+    assert run.results["success"][1][0] == 1 and run.rows()[-1]["train/success"] > run.rows()[1]["train/success"]
+    with closing(clagent.strands_model(run.folder, ["actor_rollout_ref.rollout.response_length=3"])) as model:
+        assert Agent(model=model, callback_handler=None)("Door 1?").metrics.accumulated_usage["outputTokens"] > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"reward": lambda task, answer: None}, "finite number"),
+        ({"factory": lambda model: Agent(model=OpenAIModel(model_id="unused"))}, "the model that it is given"),
+        ({"factory": lambda model: clagent.build_agent(model, "window")}, "memory from the run"),
+    ],
+)
+def test_a_mistake_in_an_agent_is_named(options, message, train):
+    register_doors("Broken", **options)
+    with pytest.raises(clagent.InputError, match=message):
+        train("tasks=[Broken]")
+
+
+def test_a_hosted_model_drives_an_agent_with_a_memory():
+    replies = iter([f"<think>need it</think>{clagent.tool_call('peek', door=n)}" for n in (1, 2)] + ["Both."])
+    with serving(lambda request: chat(next(replies))) as server:
+        with closing(clagent.strands_model("big", ["sampler=openai", f"endpoint.url={server.url}/v1"])) as model:
+            assert str(clagent.build_agent(model, "mem1", [peek])("Doors 1 and 2?")).strip() == "Both."
+        last = [message["content"] for message in server.seen[-1].body["messages"]]
+    assert len(last) == 4 and last[-1] == "<tool_response>blue</tool_response>" and "red" not in last[2]

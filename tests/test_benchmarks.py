@@ -1,0 +1,219 @@
+"""The four benchmarks, on files of our own in their formats, against a loopback server."""
+
+import base64
+import hashlib
+import io
+import json
+import re
+from unittest import mock
+
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+from servers import chat, serving
+
+import clagent
+from clagent.runs.cli import main
+
+CAPITALS = {"Quuxland": "Zorbville", "Frobnia": "Plimton", "Wibblia": "Grelt"}
+
+
+def model(request):
+    """Knows two capitals, reads `answer=` from whatever it is shown, and as a judge looks for the true answer."""
+    text = "\n".join(message["content"] for message in request.body["messages"])
+    if request.body["model"] == "judge":
+        case = json.loads(request.body["messages"][-1]["content"])
+        return chat(f"correct: {'yes' if case['true_answer'] in case['reply'] else 'no'}")
+    if "times" in text and "<tool_response>" not in text:
+        return chat(clagent.tool_call("calculate", expression="6 * 7"))
+    known = {"Quuxland": "Zorbville", "Frobnia": "the town of Plimton"}
+    found = re.search(r"(?:answer=|<tool_response>)(\w+)", text)
+    answer = found[1] if found else next((known[land] for land in known if land in text), "Not mentioned")
+    label = (
+        "FINAL ANSWER:" if "FINAL" in text else "Confidence: 90%\nExact Answer:" if "Exact" in text else "最终答案："
+    )
+    return chat(answer if "conversation" in text else f"{label} {answer}")
+
+
+@pytest.fixture
+def server():
+    with serving(model) as own:
+        own.words = ["sampler=openai", f"endpoint.url={own.url}/v1", "endpoint.retries=0", "trainer.logger=[]"]
+        own.judge = ["benchmark.judge_model=judge", f"benchmark.judge_url={own.url}/v1"]
+        yield own
+
+
+@pytest.fixture
+def answer(server, tmp_path):
+    def run(name, path, *words):
+        return clagent.train(name, [*server.words, f"benchmark.path={path}", *words], tmp_path / "run")
+
+    with mock.patch.object(clagent.Run, "plot"):
+        yield run
+
+
+def score(capsys, *words):
+    capsys.readouterr()
+    assert main(["score", *map(str, words), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def gaia(root, kind="jsonl"):
+    folder = root / "GAIA" / "2023" / "validation"
+    folder.mkdir(parents=True)
+    (folder / "a.txt").write_text("answer=txt")
+    (folder / "b.csv").write_text("note\nanswer=csv\n")
+    pd.DataFrame({"note": ["answer=xlsx"]}).to_excel(folder / "c.xlsx")
+    figure, page = Figure(), io.BytesIO()
+    figure.text(0.1, 0.5, "answer=pdf")
+    figure.savefig(page, format="pdf")
+    (folder / "d.pdf").write_bytes(page.getvalue())
+    rows = [
+        (name[0], "What does it say?", 1, name[2:], name) for name in ("a.txt", "b.csv", "c.xlsx", "d.pdf", "e.txt")
+    ]
+    rows += [("f", "Six times seven?", 2, "42", ""), ("g", "Who knows?", 3, "Ann", "")]
+    table = pd.DataFrame(rows, columns=["task_id", "Question", "Level", "Final answer", "file_name"])
+    table["Annotator Metadata"] = [{"Steps": "1. Read.", "Number of steps": "1"}] * len(table)
+    if kind == "jsonl":
+        table.to_json(folder / "metadata.jsonl", orient="records", lines=True)
+    else:
+        table.astype({"Level": str}).to_parquet(folder / "metadata.parquet")
+    return folder
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_gaia_counts_errors_apart_and_a_resume_tries_only_those(kind, answer, server, tmp_path, capsys):
+    folder = gaia(tmp_path, kind)
+    results = (run := answer("gaia", tmp_path / "GAIA")).results
+    assert (results["right"], results["wrong"], results["errors"]) == (5, 1, 1)
+    assert results["by_level"] == {"1": 0.8, "2": 1, "3": 0} and "e.txt does not exist" in repr(run)
+    scored = score(capsys, "gaia", folder / f"metadata.{kind}", run.folder / "submission.jsonl")
+    assert scored["accuracy"] == 5 / 7 and scored["correct"] == dict.fromkeys("abcdf", True) | dict.fromkeys(
+        "eg", False
+    )
+
+    (folder / "e.txt").write_text("answer=txt")
+    server.seen.clear()
+    assert clagent.resume(run.folder).results["right"] == 6 and len(server.seen) == 1
+
+
+def test_levels_a_missing_column_and_the_hub(answer, server, tmp_path):
+    folder = gaia(tmp_path)
+    with mock.patch("huggingface_hub.snapshot_download", return_value=str(tmp_path / "GAIA")) as download:
+        assert answer("gaia", "hf:some/GAIA", "benchmark.levels=[2]").results["accuracy"] == 1
+    assert download.call_args.kwargs == {"repo_type": "dataset", "allow_patterns": "2023/validation/*"}
+    (path := folder / "metadata.jsonl").write_text(path.read_text().replace("Question", "Asked"))
+    with pytest.raises(clagent.InputError, match="no question column"):
+        clagent.train("gaia", [*server.words, f"benchmark.path={path}"])
+
+
+def encrypted(root, name, canary="a canary 26b5c67b"):
+    key = b"a canary 26b5c67b" if name == "xbench" else hashlib.sha256(b"a canary 26b5c67b").digest()
+
+    def hidden(text):
+        return base64.b64encode(bytes(byte ^ key[n % len(key)] for n, byte in enumerate(text.encode()))).decode()
+
+    rows = [
+        (n + 1, hidden(f"What is the capital of {land}?"), hidden(town))
+        for n, (land, town) in enumerate(CAPITALS.items())
+    ]
+    table = pd.DataFrame(rows, columns=["id", "prompt" if name == "xbench" else "problem", "answer"]).assign(
+        canary=canary
+    )
+    table.iloc[:, int(name != "xbench") :].to_csv(root / f"{name}.csv", index=False, encoding="utf-8-sig")
+    return root / f"{name}.csv"
+
+
+def leaks(folder):
+    text = "".join(path.read_bytes().decode(errors="replace") for path in folder.rglob("*") if path.is_file())
+    return [word for word in [*CAPITALS, *CAPITALS.values()] if word in text]
+
+
+def test_browsecomp_in_its_notebook_is_judged_and_leaves_no_plain_text(server, cli, tmp_path, capsys):
+    path, out = encrypted(tmp_path, "browsecomp"), tmp_path / "run"
+    done = cli("run", "browsecomp", *server.words, *server.judge, f"benchmark.path={path}", "--out", out, "--json")
+    assert done.returncode == 0, done.stderr
+    results = json.loads(done.stdout)
+    assert results["accuracy"] == 2 / 3 and results["calibration_error"] == pytest.approx(0.9 - 2 / 3)
+    assert "2 right, 1 wrong" in (out / "notebook.ipynb").read_text() and not leaks(out)
+    assert score(capsys, "browsecomp", path, out / "predictions.jsonl")["correct"] == {
+        "0": True,
+        "1": False,
+        "2": False,
+    }
+    assert score(capsys, "browsecomp", path, out / "predictions.jsonl", *server.judge)["accuracy"] == 2 / 3
+
+
+def test_xbench_repeats_and_keeps_text_on_request(answer, server, tmp_path):
+    run = answer("xbench", encrypted(tmp_path, "xbench"), *server.judge, "benchmark={repeats:3,keep_text:true}")
+    assert [run.results[key] for key in ("right", "best_of_n", "majority")] == [6, 2 / 3, 2 / 3]
+    assert len({request.body["seed"] for request in server.seen if request.body["model"] != "judge"}) == 9
+    assert "Zorbville" in leaks(run.folder)
+
+
+@pytest.mark.parametrize("name", ["browsecomp", "xbench"])
+@pytest.mark.parametrize("canary", ["BIG-BENCH 4c2d", "another", ""])
+def test_a_wrong_canary_is_named(name, canary, answer, tmp_path):
+    with pytest.raises(clagent.InputError, match="canary is wrong"):
+        answer(name, encrypted(tmp_path, name, canary))
+
+
+def test_an_unreadable_verdict_is_an_error_and_costs_no_answer(answer, server, tmp_path):
+    server.answer = lambda request: chat("Hm, Plimton.") if request.body["model"] == "judge" else model(request)
+    run = answer("browsecomp", encrypted(tmp_path, "browsecomp"), *server.judge)
+    assert (run.results["right"], run.results["errors"]) == (1, 2) and "verdict cannot be read" in repr(run)
+    server.answer, server.seen = model, []
+    assert clagent.resume(run.folder).results["right"] == 2
+    assert [request.body["model"] for request in server.seen] == ["judge", "judge"] and not leaks(run.folder)
+
+
+def test_a_server_that_dies_stops_the_run_and_finished_answers_are_kept(answer, server, tmp_path):
+    server.answer = lambda request: model(request) if len(server.seen) == 1 else (500, {}, request.body)
+    with pytest.raises(clagent.RunError, match=r"The server at .* 500.*kept"):
+        answer("browsecomp", encrypted(tmp_path, "browsecomp"), *server.judge, "benchmark.concurrency=1")
+    assert not leaks(tmp_path / "run")
+    server.answer, server.seen = model, []
+    assert clagent.resume(tmp_path / "run").results["right"] == 2
+    assert not any("Quuxland" in str(request.body) for request in server.seen)
+
+
+def locomo(root, nested):
+    chatter = [{"speaker": "Bo", "dia_id": f"D1:{n}", "text": f"The weather was grey on day {n}."} for n in range(2, 9)]
+    talk = {"speaker_a": "Ann", "speaker_b": "Bo", "session_1_date_time": "8 May", "session_1_summary": "Nothing."}
+    talk["session_1"] = [{"speaker": "Ann", "dia_id": "D1:1", "text": "My dog's name: answer=Rex"}, *chatter]
+    qa = [{"question": "What is the name of Ann's dog?", "answer": "Rex", "evidence": ["D1:1"], "category": 4}]
+    other = [{"question": "What is the name of Cy's dog?", "adversarial_answer": "Rex", "evidence": [], "category": 5}]
+    samples = [(talk, qa), (talk | {"session_1": chatter}, other)]
+    (root / "locomo").mkdir()
+    if nested:
+        listed = [
+            {"sample_id": f"conv-{n}", "conversation": own, "qa": asked} for n, (own, asked) in enumerate(samples)
+        ]
+        (root / "locomo" / "locomo10.json").write_text(json.dumps(listed))
+    for n, (own, asked) in enumerate([] if nested else samples):
+        (root / "locomo" / f"{n}.json").write_text(json.dumps(own | {"qa": asked}))
+    return root / "locomo"
+
+
+@pytest.mark.parametrize(("memory", "f1", "recall"), [("full", 1, 1), ("window", 0.5, 0), ("mem0", 1, 1)])
+def test_locomo_gives_each_conversation_a_memory_of_its_own(memory, f1, recall, answer, server, minilm, tmp_path):
+    words = [f"memory={memory}", *["mem0.top_k=1"] * (memory == "mem0")]
+    results = answer("locomo", locomo(tmp_path, nested=memory == "full"), *words).results
+    assert (results["f1"], results["evidence_recall"]) == (f1, recall)
+    assert ("day 8" in str(server.seen[0].body)) == (memory != "mem0")
+
+
+def test_a_registered_agent_answers_with_a_trained_checkpoint(train, tmp_path):
+    trained, asked = train("tasks=[Colours]"), []
+
+    @clagent.register_agent("Curious")
+    def curious(own):
+        asked.append(own.speaker.speaker._sampler.policy.adapters.trainable())
+        return clagent.build_agent(own)
+
+    words = [f"benchmark={{path:'{gaia(tmp_path)}',levels:[2,3],agent:Curious,checkpoint:'{trained.folder}'}}"]
+    run = clagent.train(
+        "gaia", [*words, "actor_rollout_ref.rollout={response_length:4,kv_cache_mb:16}"], tmp_path / "run"
+    )
+    assert (run.results["wrong"], run.results["errors"]) == (2, 0)
+    assert all(weight.abs().sum() > 0 for weight in asked[0].values())
