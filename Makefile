@@ -72,4 +72,5 @@ lock: setup ## Record the versions that .venv has now
 reproduce: setup ## The measured figures of the manual
 	.venv/bin/python benchmarks/learning.py
 	.venv/bin/python benchmarks/agents.py
+	.venv/bin/python benchmarks/graph.py
 	.venv/bin/python benchmarks/environments.py

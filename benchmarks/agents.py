@@ -1,17 +1,15 @@
 """Runs the experiments behind the manual's figures on memories and agents. Finished runs are kept."""
 
-import argparse
 import os
 import shutil
 import statistics
 import time
-from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import papermill
+from tables import Rows, main
 
 import clagent
 from clagent.core.registry import load_plugins
@@ -23,7 +21,6 @@ from clagent.runs.reuse import restored
 HERE = Path(__file__).parent
 SUMS = [f"plugins=[{HERE / 'sums_agent.py'}]", "tasks=[Sums]", "memory=full", "warm_start.steps=8", "steps_per_task=12"]
 SUMS += ["actor_rollout_ref.rollout.response_length=40", "actor_rollout_ref.actor.optim.lr=1e-4"]
-Rows = list[dict[str, Any]]
 
 
 def _stages(folder: Path, words: list[str]) -> Rows:
@@ -78,16 +75,5 @@ def recall(runs: Path) -> Rows:
         ]
 
 
-def main() -> None:
-    known: dict[str, Callable[[Path], Rows]] = {own.__name__: own for own in (mem1, strands, memories, recall)}
-    parser, system = argparse.ArgumentParser(description=__doc__), load_config().system
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(known)}")
-    Path(system.figures_dir).mkdir(parents=True, exist_ok=True)
-    for name in parser.parse_args().names or known:
-        table = pd.DataFrame(known[name](Path(system.runs_dir, "reproduce"))).round(3)
-        table.to_csv(Path(system.figures_dir, f"{name}.csv"), index=False)
-        print(table.to_string(index=False))
-
-
 if __name__ == "__main__":
-    main()
+    main(__doc__, mem1, strands, memories, recall)

@@ -6,7 +6,7 @@
 __all__ = ['BaseCLMethod', 'register_cl_method', 'ClagentWarning', 'InputError', 'RunError', 'Settings', 'Env', 'check_env',
            'make_env', 'register_env', 'resume', 'train', 'Run', 'load_run', 'show_episodes', 'Memory',
            'register_memory', 'make_memory', 'build_agent', 'remember', 'register_agent', 'strands_model', 'tool_call',
-           'ToolError', 'register_tool', 'rllm_tasks', 'evaluate']
+           'ToolError', 'register_tool', 'rllm_tasks', 'evaluate', 'load_graph_agent']
 
 # %% ../nbs/clagent.ipynb #2c8e8ba9
 import importlib
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from clagent.envs.registry import make_env, register_env  # noqa: F401
     from clagent.memory.context import Memory, register_memory  # noqa: F401
     from clagent.runs.api import resume, train  # noqa: F401
+    from clagent.runs.graph_agent import load_graph_agent  # noqa: F401
     from clagent.runs.reuse import evaluate  # noqa: F401
     from clagent.runs.run import Run, load_run  # noqa: F401
     from clagent.runs.speaking import strands_model  # noqa: F401
@@ -66,6 +67,7 @@ _all_ = [
     "register_tool",
     "rllm_tasks",
     "evaluate",
+    "load_graph_agent",
 ]
 _HOMES = {
     "agents.builder": ["build_agent", "make_memory", "remember"],
@@ -73,6 +75,7 @@ _HOMES = {
     "agents.rllm": ["rllm_tasks"],
     "agents.task": ["register_agent"],
     "memory.context": ["Memory", "register_memory"],
+    "runs.graph_agent": ["load_graph_agent"],
     "runs.reuse": ["evaluate"],
     "runs.speaking": ["strands_model"],
     "tools.registry": ["ToolError", "register_tool"],

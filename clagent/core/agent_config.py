@@ -53,6 +53,8 @@ class Tools(Settings):
     "The domains, with their subdomains, whose pages may be read. `*` is any."
     allow_private: bool = False
     "Whether those may be at loopback, private or link-local addresses."
+    browser: str | None = None
+    "Chromium's program. By default, it is looked for on the PATH."
     files: list[str] = Field(default_factory=list)
     "The files and folders that `read_file` may read."
     max_bytes: Annotated[int, Field(ge=1, le=1_000_000_000, strict=True)] = 20_000_000

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from .agent_config import Benchmark, Mem0, Mem1, Tools
+from .graph_config import GraphMemory, Kg
 from .schema import Count, Positive, Settings, Share, Weight
 
 # %% ../../nbs/core/config.ipynb #c519f1cb
@@ -334,7 +335,7 @@ class Config(Settings):
     eval_tasks: list[str] = Field(default_factory=list)
     "Tasks that are evaluated and never trained."
     memory: str = "full"
-    "What a prompt holds: `full` history, a `window` of it, the `current` state, `replay`, `mem0` or `mem1`."
+    "What a prompt holds: `full` history, a `window` of it, the `current` state, `replay`, `mem0`, `mem1` or `graph`."
     plugins: list[str] = Field(default_factory=list)
     "Python files or notebooks that register environments, methods, memories, tools and agents."
     sampler: Literal["local", "vllm", "openai"] = "local"
@@ -356,6 +357,8 @@ class Config(Settings):
     experience_replay: ExperienceReplay = ExperienceReplay()
     mem0: Mem0 = Mem0()
     mem1: Mem1 = Mem1()
+    graph: GraphMemory = GraphMemory()
+    kg: Kg = Kg()
     tools: Tools = Tools()
     benchmark: Benchmark = Benchmark()
     warm_start: WarmStart = WarmStart()

@@ -20,7 +20,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from ..core.agent_config import Mem0
-from ..core.embedding import loading_options
+from ..core.embedding import loading_options, no_progress_bar
 from ..core.errors import InputError, RunError, require, unknown
 from ..core.yaml import read_yaml
 
@@ -81,7 +81,11 @@ class Mem0Store:
         self.private = "vector_store" not in sections
         if (folder / "qdrant").exists():
             shutil.rmtree(folder / "qdrant")
-        with _failing(InputError, "start"), warnings.catch_warnings(action="ignore", category=FutureWarning):
+        with (
+            _failing(InputError, "start"),
+            no_progress_bar(),
+            warnings.catch_warnings(action="ignore", category=FutureWarning),
+        ):
             self._mem0 = _start(settings, sections, folder)
         if "llm" not in sections:
             self._mem0.llm = SimpleNamespace(generate_response=extract)

@@ -16,9 +16,9 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import logging
 
 from ..core.config import Config, Lora, System
+from ..core.embedding import no_progress_bar
 from ..core.errors import ClagentWarning, InputError
 from .adapters import Adapters
 from .attention import TREE_ATTENTION, padded_states, tree_states
@@ -141,20 +141,10 @@ class Policy:
             return tree_states(self.model, tree, range(first, len(tree)), relay)
 
 # %% ../../nbs/policy/model.ipynb #d4e14021
-@contextmanager
-def _no_progress_bar() -> Iterator[None]:
-    "A saved notebook would show the bar at 0% for ever."
-    hook = logging.set_tqdm_hook(lambda make, args, options: make(*args, **options | {"disable": True}))
-    try:
-        yield
-    finally:
-        logging.set_tqdm_hook(hook)
-
-
 def _pretrained(kind: Any, source: str, **options: Any) -> Any:
     try:
         try:
-            with _no_progress_bar():
+            with no_progress_bar():
                 return kind.from_pretrained(source, local_files_only=True, trust_remote_code=False, **options)
         except OSError:  # not downloaded yet
             return kind.from_pretrained(source, trust_remote_code=False, **options)

@@ -8,7 +8,7 @@ __all__ = ['BaseAgent', 'Agent', 'make_agent']
 # %% ../../nbs/runs/agent.ipynb #7ad40779
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -16,13 +16,14 @@ from typing import Any, Literal, cast
 from ..continual.base import BaseCLMethod
 from ..core.config import Config
 from ..core.errors import InputError
-from ..core.records import Episode, Tokens
+from ..core.records import Conversation, Episode, Request, Tokens
 from ..eval.general import general_ability
 from ..eval.scores import Score, evaluate
 from ..memory.context import MEMORIES
 from ..policy.adapters import save_joined
 from ..policy.heap import release_freed_memory
 from ..policy.model import load_policy
+from ..policy.replies import choice_tree, chosen_actions
 from ..policy.sampler import LocalSampler
 from ..policy.speaker import SamplerSpeaker
 from ..rl.learner import LocalLearner
@@ -71,6 +72,10 @@ class BaseAgent:
 
     def warm_start(self) -> dict[str, float]:
         raise NotImplementedError
+
+    def choose(self, instruction: str, observation: str, actions: Sequence[str]) -> str:
+        "The likeliest of `actions`."
+        raise InputError("A hosted model cannot be held to a choice.")
 
     def start_task(self) -> None:
         if self._learner:
@@ -148,6 +153,12 @@ class Agent(BaseAgent):
 
     def decode(self, tokens: Tokens) -> str:
         return self.learner.policy.chat.decode(tokens)
+
+    def choose(self, instruction: str, observation: str, actions: Sequence[str]) -> str:
+        chat, messages = self.learner.policy.chat, next(self.memory.prompts(Conversation(instruction, (), observation)))
+        choices = choice_tree(chat, tuple(actions))
+        (sample,) = self._sampler.sample([Request(chat.prompt(messages), temperature=0, choices=choices)])
+        return chosen_actions(choices, sample.tokens)[0]
 
     def warm_start(self) -> dict[str, float]:
         tasks = [self.plan.tasks[tag] for tag in self.plan.config.warm_start.tasks or [self.plan.stages[0].task]]

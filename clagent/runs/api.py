@@ -83,7 +83,7 @@ def _record_host(run: RunFolder, config: Config) -> None:
     run.record(host=host)
 
 
-_LOOPS = {"stream": "experiment", "benchmark": "benchmark"}
+_LOOPS = {"stream": "experiment", "benchmark": "benchmark", "graph": "graph_training"}
 
 
 def _carry_out(run: RunFolder, progress: bool) -> Run:

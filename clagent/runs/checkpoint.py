@@ -12,26 +12,34 @@ import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ..continual.base import BaseCLMethod
 from ..core.errors import InputError, RunError
-from ..memory.context import Memory
 from ..policy.adapters import save_joined
 from ..rl.learner import LocalLearner, State
 from .run import FORMAT, read_record
 
 # %% ../../nbs/runs/checkpoint.ipynb #b9e1fd6f
-def _parts(learner: LocalLearner | None, method: BaseCLMethod) -> State:
+class _Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any], /) -> None: ...
+
+
+class _Method(_Stateful, Protocol):
+    def get_cl_loss_config(self) -> Mapping[str, Any]: ...
+
+
+def _parts(learner: LocalLearner | None, method: _Method) -> State:
     own = {key: value for key, value in method.state_dict().items() if isinstance(value, Tensor)}
     return (learner.state() if learner else {}) | {"actor/method": own}
 
 
-def _state(method: BaseCLMethod, memory: Memory) -> str:
+def _state(method: _Method, memory: _Stateful) -> str:
     plain = {key: value for key, value in method.state_dict().items() if not isinstance(value, Tensor)}
     try:
         return json.dumps({"method": plain, "memory": memory.state_dict()})
@@ -45,7 +53,7 @@ def _digest(path: Path) -> str:
 
 # %% ../../nbs/runs/checkpoint.ipynb #2aad1e18
 def save_checkpoint(
-    folder: Path, learner: LocalLearner | None, method: BaseCLMethod, memory: Memory, notes: Mapping[str, Any]
+    folder: Path, learner: LocalLearner | None, method: _Method, memory: _Stateful, notes: Mapping[str, Any]
 ) -> None:
     "Write the checkpoint `folder`, with `notes` in its metadata."
     partial = folder.with_name(".partial")
@@ -80,7 +88,7 @@ def save_checkpoint(
             shutil.rmtree(partial)
 
 # %% ../../nbs/runs/checkpoint.ipynb #7970be8a
-def load_checkpoint(folder: Path, learner: LocalLearner | None, method: BaseCLMethod, memory: Memory) -> dict[str, Any]:
+def load_checkpoint(folder: Path, learner: LocalLearner | None, method: _Method, memory: _Stateful) -> dict[str, Any]:
     "Bring a new `learner`, `method` and `memory` to the state in `folder`, and return its metadata."
     metadata, parts = read_record(folder / "metadata.json"), State()
     device = str(learner.policy.model.device) if learner else "cpu"

@@ -17,6 +17,7 @@ from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 from ..core.errors import InputError, RunError, printable
+from .kg_cli import add_kg
 
 if TYPE_CHECKING:
     from clagent.runs.folder import RunFolder
@@ -35,8 +36,8 @@ def _execute(run: "RunFolder", plugins: Sequence[str], as_json: bool) -> None:
         print(f"\n{run}" + f"\n\nThe executed notebook, with its figures: {notebook}" * notebook.exists())
 
 
-def _preset_first(words: list[str]) -> list[str]:
-    return words if words and ("=" not in words[0] or os.path.isfile(words[0])) else ["quickstart", *words]
+def _preset_first(words: list[str], usual: str = "quickstart") -> list[str]:
+    return words if words and ("=" not in words[0] or os.path.isfile(words[0])) else [usual, *words]
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -54,6 +55,11 @@ def _run(args: argparse.Namespace) -> None:
     load_plugins(config.plugins)
     warn_of_idle(check_plan(make_plan(config, ask_hub=False)), overrides)
     print(config.model_dump_json() if args.json else as_yaml(config).rstrip())
+
+
+def _kg_train(args: argparse.Namespace) -> None:
+    args.words = [*_preset_first(args.words, "graph"), "kg.train=true"]
+    _run(args)
 
 
 def _resume(args: argparse.Namespace) -> None:
@@ -225,6 +231,7 @@ def _parser() -> argparse.ArgumentParser:
     marks.add_argument("gold", metavar="GOLD", help="its official file")
     marks.add_argument("predictions", metavar="PREDICTIONS", help="a table of ids and answers")
     marks.add_argument("words", nargs="*", default=[], metavar="key=value", help="a judge, or some of the questions")
+    add_kg(commands.add_parser("kg", help="the knowledge-graph agent"), _kg_train)
     command(_envs, "list the environments").add_argument("words", nargs="*", metavar="plugins=[FILE,...]")
     bench = command(_bench, "time whole training steps beside those of TRL and of padded batches")
     bench.add_argument("words", nargs="*", metavar="bandit | gsm8k | sokoban | key=value", help="by default, all three")

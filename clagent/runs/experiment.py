@@ -6,26 +6,21 @@
 __all__ = ['conduct']
 
 # %% ../../nbs/runs/experiment.ipynb #59132796
-import random
 import shutil
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
 from ..core.errors import ClagentWarning, RunError
-from ..core.seeds import derive_seed
 from ..eval.scores import heuristic_score, random_score
 from ..eval.transfer import transfer_metrics
 from .agent import BaseAgent, make_agent
 from .folder import TEST_TABLES, RunFolder
 from .health import WINDOW, diagnose
 from .plan import Plan
+from .seeding import seeded
 
 # %% ../../nbs/runs/experiment.ipynb #39f6c730
 def _validation(agent: BaseAgent, current: str) -> dict[str, float]:
@@ -136,38 +131,24 @@ class _Experiment:
         self._saved = time.monotonic()
         self._saving = self._saved - self._started - seconds
 
-# %% ../../nbs/runs/experiment.ipynb #8f9228a3
-@contextmanager
-def _seeded(*address: int | str) -> Iterator[None]:
-    seed, python, numpy = derive_seed("global", *address), random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
-        try:
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            torch.manual_seed(seed)
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
-
 # %% ../../nbs/runs/experiment.ipynb #bca8181d
 def conduct(plan: Plan, run: RunFolder, on_step: Callable[[], None] = lambda: None) -> None:
     "Take `run` from wherever it is to its end."
     experiment, method, seed = _Experiment(plan, run, on_step), plan.method, plan.config.seed
     try:
-        with _seeded(seed):
+        with seeded(seed):
             experiment.begin()
         for index, stage in enumerate(plan.stages):
             if experiment.step < stage.steps[0] and (index == 0 or not method.interleaved):
                 previous = str(experiment.checkpoint(experiment.step)) if index else None
-                with _seeded(seed, "start", index):
+                with seeded(seed, "start", index):
                     method.on_task_start(index, stage.task, previous)
                 experiment.agent.start_task()
             while experiment.step < stage.steps[-1]:
-                with _seeded(seed, experiment.step):
+                with seeded(seed, experiment.step):
                     experiment.train(index)
             if experiment.step == stage.steps[-1] and (stage is plan.stages[-1] or not method.interleaved):
-                with _seeded(seed, "end", index):
+                with seeded(seed, "end", index):
                     method.on_task_end(index, stage.task, str(experiment.checkpoint(experiment.step)))
     except RunError as error:
         raise RunError(f"Stopped at step {experiment.step}: {error}") from error

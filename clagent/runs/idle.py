@@ -23,12 +23,21 @@ def _idle(plan: Plan) -> Iterator[tuple[str, str]]:
     if plan.reply_mode == "choice":
         for key in "agent_proxy.enable_think", "actor_rollout_ref.rollout.response_length":
             yield key, "with choice replies (see agent_proxy.reply_mode)"
-    context = {"replay": config.experience_replay.context, "mem0": config.mem0.context}.get(plan.memory, plan.memory)
+    context = {
+        "replay": config.experience_replay.context,
+        "mem0": config.mem0.context,
+        "graph": config.graph.context,
+    }.get(plan.memory, plan.memory)
     if context in ("full", "current", "mem1"):
         yield "agent_proxy.max_context_window", f"with a {context} context"
     for memory, section in ("replay", "experience_replay"), ("mem0", "mem0"), ("mem1", "mem1"):
         if plan.memory != memory:
             yield section, f"with memory={plan.memory}"
+    if not config.kg.train:
+        yield from (
+            ("kg", "outside `clagent kg train`"),
+            *[("graph", f"with memory={plan.memory}")] * (plan.memory != "graph"),
+        )
     if not config.benchmark.name:
         yield "benchmark", "without benchmark.name"
     if plan.memory != config.memory:

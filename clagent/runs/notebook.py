@@ -28,7 +28,7 @@ from .folder import RunFolder
 from .progress import Progress
 
 # %% ../../nbs/runs/notebook.ipynb #06b9a4c5
-_NOTEBOOKS = {"stream": "continual_learning", "benchmark": "benchmark"}
+_NOTEBOOKS = {"stream": "continual_learning", "benchmark": "benchmark", "graph": "graph_agent"}
 
 
 def _template(kind: str = "stream") -> Path:

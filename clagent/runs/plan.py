@@ -9,12 +9,13 @@ __all__ = ['Plan', 'make_plan']
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ..continual.base import BaseCLMethod, make_method
 from ..continual.schedule import Stage, stages
 from ..core.config import Config
-from ..core.errors import ClagentWarning, InputError, unknown
+from ..core.errors import ClagentWarning, InputError, check_installed, unknown
 from ..core.files import read_text
 from ..core.tables import read_table
 from ..envs.task import Task, make_tasks, reply_mode
@@ -46,6 +47,24 @@ class Plan:
         return [*stream, *(tag for tag in self.tasks if tag not in stream)]
 
 
+def _check_graph(config: Config) -> dict[str, Any]:
+    "What `results.json` says of the graph agent before it is trained."
+    for package in "pyoxigraph", "torchrl", "sentence_transformers":
+        check_installed(package, "graph")
+    from clagent.graph.curriculum import split_questions
+    from clagent.graph.programs import toolbox
+    from clagent.rdf.static import open_graph
+
+    kg = config.kg
+    if config.benchmark.name or config.continual_learning.resume_checkpoint:
+        raise InputError("The graph agent takes neither benchmark.name nor resume_checkpoint.")
+    if kg.query_stage == "walk" and not kg.model:
+        raise InputError("kg.query_stage=walk needs kg.model, a run that was trained on GraphWalk.")
+    toolbox(config)
+    counts = {split: len(own) for split, own in split_questions(open_graph(kg.graph), kg).items()}
+    return {"graph": Path(kg.graph).name, "questions": counts, "last_step": kg.steps, "scores": {}}
+
+
 def make_plan(config: Config, ask_hub: bool = True) -> Plan:
     "Check `config` against the registries and the disk. Its plug-ins have to be loaded already."
     method = make_method(config.continual_learning.method)
@@ -73,6 +92,8 @@ def make_plan(config: Config, ask_hub: bool = True) -> Plan:
         read_table(config.warm_start.source)
     if config.chat_template:
         read_template(config.chat_template)
+    if config.kg.train:
+        return Plan(config, schedule, tasks, method, mode, kind="graph", facts=_check_graph(config))
     if not (hosted or config.benchmark.checkpoint):
         check_source("model_path", config.model_path, "config.json", ask_hub)
     if config.tokenizer_path:

@@ -77,7 +77,7 @@ def _summary(results: dict[str, Any]) -> str:
 # %% ../../nbs/runs/run.ipynb #d289ffd9
 def view_of(kind: str) -> Any:
     "The module that shows a run of another `kind` than a stream."
-    if kind not in (views := {"benchmark": "clagent.suites.view"}):
+    if kind not in (views := {"benchmark": "clagent.suites.view", "graph": "clagent.graph.view"}):
         raise InputError(f"This clagent does not know runs of the kind {kind[:80]!r}. Upgrade it.")
     return importlib.import_module(views[kind])
 
