@@ -38,7 +38,7 @@ def fixed_policies() -> dict[str, Policy]:
     def policy(names: list[str]) -> Policy:
         return lambda state, inquiry: ACTIONS.index([*names[len(inquiry.actions) :], "respond"][0])
 
-    ends = [], ["store"], ["respond", "store"]
+    ends: list[list[str]] = [[], ["store"], ["respond", "store"]]
     lists = (
         ["ask"] * a + ["plan"] * p + ["query"] * q + end for a, p, q, end in product((0, 1), (0, 1), range(4), ends)
     )

@@ -91,10 +91,12 @@ def _alone(contender: str, config: Config, *arguments: int) -> dict[str, Any]:
     return found
 
 
-def bench(names: Sequence[str] = (), overrides: Sequence[str] = ()) -> dict[str, Any]:
+def bench(names: Sequence[str] = (), overrides: Sequence[str] = (), peer_batch: int | None = None) -> dict[str, Any]:
     "For each work, the peer's time over ours. Also the updates' share of the machine's rate, and the details."
     if stray := [name for name in names if name not in _WORKS]:
         raise unknown("work", stray[0], _WORKS)
+    if peer_batch is not None and peer_batch < 1:
+        raise InputError("--peer-batch has to be at least 1.")
     configs, details = {name: _config(name, overrides) for name in names or _WORKS}, {}
     for name, config in configs.items():
         make_plan(config)
@@ -103,8 +105,9 @@ def bench(names: Sequence[str] = (), overrides: Sequence[str] = ()) -> dict[str,
     for name, config in configs.items():
         work, size = _WORKS[name], config.es_manager.train
         ours = _alone("ours", config, work.steps)
-        batch = work.batch * (1 if ours["host"]["device"].startswith(("cpu", "mps")) else 8)
-        peer = _alone(work.peer, config, work.steps, math.gcd(batch, size.env_groups * size.group_size))
+        batch = peer_batch or work.batch * (1 if ours["host"]["device"].startswith(("cpu", "mps")) else 8)
+        batch = math.gcd(batch, size.env_groups * size.group_size)
+        peer = _alone(work.peer, config, work.steps, batch) | {"batch": batch}
         host, _ = ours.pop("host"), peer.pop("host")
         details[name] = {"ours": ours, "peer": peer | {"name": work.peer}}
     own = [sides["ours"] for sides in details.values()]

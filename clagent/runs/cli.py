@@ -155,7 +155,8 @@ def _score(args: argparse.Namespace) -> None:
 def _bench(args: argparse.Namespace) -> None:
     from clagent.runs.bench import bench, describe_bench
 
-    found = bench([word for word in args.words if "=" not in word], [word for word in args.words if "=" in word])
+    names, overrides = ([word for word in args.words if ("=" in word) == setting] for setting in (False, True))
+    found = bench(names, overrides, args.peer_batch)
     print(json.dumps(found) if args.json else describe_bench(found))
 
 
@@ -235,6 +236,7 @@ def _parser() -> argparse.ArgumentParser:
     command(_envs, "list the environments").add_argument("words", nargs="*", metavar="plugins=[FILE,...]")
     bench = command(_bench, "time whole training steps beside those of TRL and of padded batches")
     bench.add_argument("words", nargs="*", metavar="bandit | gsm8k | sokoban | key=value", help="by default, all three")
+    bench.add_argument("--peer-batch", type=int, metavar="N", help="episodes in one of the peer's backward passes")
     play = command(_play, "play an environment at the terminal", has_json=False)
     play.add_argument("tag", metavar="TAG")
     play.add_argument("words", nargs="*", metavar="setting=value")
