@@ -63,7 +63,7 @@ def controller(runs: Path) -> Rows:
 
 
 def _overhead(folder: Path) -> float:
-    """How much longer graph-only questions take with the tool transform, by the quickest of five rounds each."""
+    """How much longer an action on graph-only questions takes with the tools on: the quickest of five rounds."""
     with closing(clagent.load_graph_agent(folder, keep=False)) as agent:
         tests = split_questions(agent.world.graph, agent.config.kg)["test"]
         questions = sample_of([own for own in tests if own.group in ("direct", "multi-hop")], 40)

@@ -53,6 +53,8 @@ class Tools(Settings):
     "The domains, with their subdomains, whose pages may be read. `*` is any."
     allow_private: bool = False
     "Whether those may be at loopback, private or link-local addresses."
+    graph: str = "geography"
+    "The graph that `sparql` and `schema` read. For the graph agent it is `kg.graph`."
     browser: str | None = None
     "Chromium's program. By default, it is looked for on the PATH."
     files: list[str] = Field(default_factory=list)

@@ -54,8 +54,14 @@ def _answer(inquiry: Inquiry) -> Answer:
     notices = [*inquiry.notices, *(f"Tool: {name}({argument})" for name, argument, worked in inquiry.calls if worked)]
     notices += ["Remembered from an earlier question."] * bool(inquiry.recalled)
     notices += [f"{topic} may be any of {len(inquiry.topics)} nodes."] * (len(inquiry.topics) > 1)
+    notices += ["No node of the graph is named. Mark it [like this]."] * (not (inquiry.topics or inquiry.calls))
+    if inquiry.program and not inquiry.world.planner.is_familiar(inquiry.linked.wording):
+        notices.append(
+            f"No training question was worded like this, and it may be misread as: {', '.join(inquiry.program)}"
+        )
+    notices += ["The agent ran out of actions."] * (inquiry.answer is None)
     actions = [ACTIONS[action] for action in inquiry.actions]
-    return Answer(inquiry.answer or [], topic, inquiry.queries, inquiry.evidence(), actions, notices)
+    return Answer(inquiry.answer or inquiry.values, topic, inquiry.queries, inquiry.evidence(), actions, notices)
 
 # %% ../../nbs/graph/agent.ipynb #d80cb3fe
 class GraphAgent:
@@ -77,6 +83,10 @@ class GraphAgent:
         env = make_graph_env(self.world, self.config, iter([Question(question)]), history=True, rewarded=False)
         env.base_env.user = user
         return _answer(play(env, self.policy))
+
+    def forget(self) -> None:
+        "Empty the internal graph, as is due when the static one has changed."
+        self.world.facts.restore([])
 
     def state_dict(self) -> dict[str, Any]:
         return {

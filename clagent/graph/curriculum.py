@@ -33,6 +33,7 @@ _SUMS = {
     "What is {} times {}?": "*",
     "Multiply {} by {}.": "*",
 }
+_SUMS |= {"What is {} divided by {}?": "/", "Subtract {1} from {0}.": "-"}
 _CHAINS = {
     "What would the population of {} be if it grew by # people?": ("population", "+"),
     "What is the area of {} multiplied by #?": ("area", "*"),

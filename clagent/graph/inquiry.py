@@ -48,6 +48,7 @@ class Inquiry:
         self.call: tuple[str, str] | None = None  # one that waits for a transform
         self.answer: list[str] | None = None
         self.recalled: list[Fact] = []
+        self.lasting = True  # whether what has been found will stay true
         self.planned, self.stores, self.stored = False, 0, list[str]()
         self._start(self.linked.topics)
 
@@ -87,10 +88,16 @@ class Inquiry:
         waiting = not (self.hops_left or self._called or self.failed)
         return call_of(self.program, self.values, self.linked) if waiting else None
 
+    @property
+    def unclear(self) -> bool:
+        "Whether there is something to ask. The user is asked only once."
+        return len(self.topics) > 1 and ACTIONS.index("ask") not in self.actions
+
     def act(self, action: int) -> None:
+        asks = action == ACTIONS.index("ask") and self.unclear
         self.actions.append(action)
         self.messages.append(("assistant", getattr(self, f"_{ACTIONS[action]}")()))
-        if action == ACTIONS.index("ask"):
+        if asks:
             self.messages.append(("user", reply := self._user(self.messages[-1][1])))
             if (topics := meant(self.world.graph, self.topics, reply)) != self.topics:
                 self._start(topics)
@@ -100,6 +107,8 @@ class Inquiry:
         if not known and (due := self.due):
             self.call, self._called = due, True
             return f"<tool>{due[0]}({due[1]})</tool>"
+        if not (known or self._called or self.hops_left or self.failed) and self.program != hops_of(self.program):
+            self.notices.append("The question's numbers do not fit the tool, so it was not called.")
         self.world.facts.use(known)
         self.recalled, self.answer = known, [fact.object for fact in known] or list(self.values)
         return ", ".join(self.answer) or "I do not know."
@@ -150,7 +159,7 @@ class Inquiry:
 
     def _ask(self) -> str:
         if len(self.topics) < 2:
-            return "Can you say more?"
+            return "There is nothing to ask."
         options = (
             f"{n}) {', '.join(neighbourhood(self.world.graph, own)[:4])}" for n, own in enumerate(self.topics[:9], 1)
         )
@@ -158,7 +167,11 @@ class Inquiry:
 
     def _store(self) -> str:
         self.stores += 1
-        whole = not (self.hops_left or self.due or self.notices or self.known)
+        whole = not (self.hops_left or self.notices or self.known) and (
+            self._called or self.program == hops_of(self.program)
+        )
+        whole &= self.program == next(iter(self.readings), ()) and len(self.topics) < 2 and self.lasting
+        whole &= self.world.planner.is_familiar(self.linked.wording)
         triples = [(self._subject, self._relation, value) for value in self.values] if whole else []
         if new := self.world.facts.store(triples, self.text):
             self.stored = list(self.values)
@@ -180,7 +193,7 @@ class Inquiry:
         simple = sum(share for own, share in self.readings.items() if len(own) == 1) / (
             sum(self.readings.values()) or 1
         )
-        topic = [bool(self.topics), len(self.topics) > 1, simple, self.planned, self.hops_left > 0, self.hops_left / 3]
+        topic = [bool(self.topics), self.unclear, simple, self.planned, self.hops_left > 0, self.hops_left / 3]
         found = [bool(self.values), math.log1p(len(self.values)) / 5, self.failed, bool(self.known), bool(self.stores)]
         return [float(value) for value in (*topic, *found)]
 

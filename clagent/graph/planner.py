@@ -27,6 +27,7 @@ class Planner(nn.Module):
         super().__init__()
         self.embedder, self.programs, self._vectors = embedder, list(programs), dict[str, Tensor]()
         self.width = len(self.vectors(["X"])[0])
+        self.seen = nn.Buffer(torch.zeros(1024, self.width))  # the commonest wordings of training
         self.head = nn.Sequential(nn.Linear(self.width, 256), nn.GELU(), nn.Linear(256, len(programs)))
 
     def vectors(self, wordings: Sequence[str]) -> Tensor:
@@ -44,6 +45,8 @@ class Planner(nn.Module):
             raise InputError("No path or tool gives the answer of any training question. Do they belong to this graph?")
         inputs, fits = 4 * self.vectors([wording for wording, _ in rows]), torch.tensor([own for _, own in rows])
         weights, optimiser = torch.tensor([*rows.values()]) / rows.total(), torch.optim.AdamW(self.parameters(), 3e-3)
+        common = [wording for wording, _ in Counter(wordings).most_common(len(self.seen))]
+        self.seen[: len(common)] = self.vectors(common)
         for _ in range(250):
             logp = self.head(nn.functional.dropout(inputs, 0.2)).log_softmax(-1)
             loss = -(logp.masked_fill(~fits, -torch.inf).logsumexp(-1) * weights).sum()
@@ -51,6 +54,9 @@ class Planner(nn.Module):
             loss.backward()
             optimiser.step()
         return float(loss.item())
+
+    def is_familiar(self, wording: str) -> bool:
+        return not self.seen.any() or float((self.seen @ self.vectors([wording])[0]).max()) > 0.8
 
     @torch.no_grad()
     def ranked(self, wording: str, possible: Callable[[Steps], bool]) -> dict[Steps, float]:

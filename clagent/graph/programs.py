@@ -22,7 +22,7 @@ from ..tools.registry import Tool, ToolError, make_tools
 # %% ../../nbs/graph/programs.ipynb #d13c9963
 def toolbox(config: Config) -> dict[str, Tool]:
     "The graph agent's tools by name. Each takes one text."
-    kg, tools = config.kg, make_tools(config.kg.tools, config.tools)
+    kg, tools = config.kg, make_tools(config.kg.tools, config.tools.model_copy(update={"graph": config.kg.graph}))
     for name, tool in tools.items():
         try:
             inspect.signature(tool).bind("")
@@ -43,7 +43,7 @@ def call_of(program: Steps, values: Sequence[str], linked: Linked) -> tuple[str,
     numbers, (name, _, form) = list(linked.numbers), program[-1][1:].partition(" ")
     last = numbers.pop() if "{n}" in form and numbers else None
     value = next(iter(values if hops_of(program) else numbers if "{n}" in form else [linked.name, *numbers]), None)
-    if not value or ("{n}" in form and last is None):
+    if not value or ("{n}" in form and (last is None or len(numbers) > (not hops_of(program)))):  # or one is left over
         return None
     return name, form.replace("{n}", last or "").replace("{v}", value)
 
@@ -55,8 +55,8 @@ def neighbourhood(graph: StaticGraph, node: Node) -> list[str]:
 
 
 def meant(graph: StaticGraph, topics: Sequence[Node], hint: str) -> tuple[Node, ...]:
-    if hint.strip().isdecimal() and len(hint) < 5 and 1 <= int(hint) <= len(topics):
-        return (topics[int(hint) - 1],)
+    if (number := folded(hint)).isdecimal() and len(number) < 3 and 1 <= int(number) <= len(topics):
+        return (topics[int(number) - 1],)
     text = f" {folded(hint)} "
     scores = (
         [sum(f" {folded(name)} " in text for name in neighbourhood(graph, node)) for node in topics] if hint else []
@@ -68,7 +68,7 @@ def meant(graph: StaticGraph, topics: Sequence[Node], hint: str) -> tuple[Node, 
     )
 
 # %% ../../nbs/graph/programs.ipynb #e0526ff9
-_FORMS = {"calculate": [f"{{v}} {sign} {{n}}" for sign in "+-*/"]}
+_FORMS = {"calculate": [*(f"{{v}} {sign} {{n}}" for sign in "+-*/"), "{n} - {v}"]}
 
 
 class Searcher:

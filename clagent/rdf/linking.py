@@ -33,24 +33,29 @@ def _named(graph: StaticGraph, name: str) -> list[Node]:
 
 
 def _spans(text: str) -> Iterator[tuple[int, int]]:
-    words = list(re.finditer(r"\w+", text))
+    words = list(re.finditer(r"\w+[+#]*", text))  # as in C++
     return ((first.start(), last.end()) for at, first in enumerate(words) for last in words[at : at + 12])
 
 
+_COMMON = {*"a an and are at by do does for from has how in is it of on or the to was what when who why with".split()}  # noqa: SIM905
+
+
+def _marked(graph: StaticGraph, marks: list[re.Match[str]]) -> tuple[int, int, list[Node]]:
+    for mark in marks:
+        if nodes := _named(graph, mark[1]):
+            return *mark.span(), nodes
+    near = process.extractOne(folded(marks[0][1]), graph.by_name.keys(), scorer=fuzz.ratio, score_cutoff=88)
+    return *marks[0].span(), _named(graph, near[0]) if near else []
+
+
 def _mention(graph: StaticGraph, text: str) -> tuple[int, int, list[Node]]:
-    if marked := re.search(r"\[(.+)\]", text):
-        nodes = _named(graph, marked[1])
-        near = (
-            None
-            if nodes
-            else process.extractOne(folded(marked[1]), graph.by_name.keys(), scorer=fuzz.ratio, score_cutoff=88)
-        )
-        return *marked.span(), _named(graph, near[0]) if near else nodes
+    if marks := [*re.finditer(r"\[(.+)\]", text), *re.finditer(r"\[(.+?)\]", text)]:  # a name may hold brackets
+        return _marked(graph, marks)
     found = []
     for start, end in _spans(text):
         if not _NUMBER.fullmatch(name := text[start:end]) and (nodes := _named(graph, name)):
             capital = name != name.lower() and (start > 0 or " " in name)
-            if capital or len(name) > 4 or graph.label(nodes[0]) == name:
+            if capital or (name.lower() not in _COMMON and (len(name) > 3 or graph.label(nodes[0]) == name)):
                 found.append((capital, end - start, start, end, nodes))
     return max(found, key=lambda own: own[:3])[2:] if found else (0, 0, [])
 

@@ -6,16 +6,21 @@
 __all__ = ['Steps', 'set_f1', 'first_hits', 'steps_from', 'walks', 'best_paths']
 
 # %% ../../nbs/rdf/paths.ipynb #e86b5d7d
+import re
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from decimal import Context, Decimal
+from functools import lru_cache
 
 from .static import Node, Reached, StaticGraph, folded
 
 # %% ../../nbs/rdf/paths.ipynb #ec716f98
+@lru_cache(maxsize=200_000)
 def _key(answer: str) -> str:
-    try:
-        return f"{float(answer.replace(',', '')):.10g}"  # folding would lose a sign
-    except ValueError:
-        return folded(answer)
+    "Numbers are compared by value, and texts without their case. Signs and symbols count."
+    if re.fullmatch(r"[-+]?(\d{1,3}(,\d{3})+|\d{1,200})(\.\d{1,200})?", text := " ".join(answer.split()), re.ASCII):
+        return f"{Decimal(text.replace(',', '')).normalize(Context(prec=400)):f}"
+    return unicodedata.normalize("NFKC", text).casefold()
 
 
 def set_f1(found: Iterable[str], gold: Iterable[str]) -> float:
@@ -57,7 +62,7 @@ def best_paths(
     graph: StaticGraph, topics: Sequence[Node], answers: Sequence[str], hops: int
 ) -> tuple[float, list[Steps]]:
     "The best F1, and all paths that reach it."
-    gold = {node for answer in answers for node in graph.by_name.get(folded(answer), ())}
+    gold = {node for answer in [*answers, *map(_key, answers)] for node in graph.by_name.get(folded(answer), ())}
     last = {step[1:] if step.startswith("^") else f"^{step}" for step in steps_from(graph, gold)}
     scores = {
         path: set_f1(map(graph.label, reached), answers)

@@ -7,6 +7,7 @@ __all__ = ['Question', 'read_questions', 'asked', 'geography_questions']
 
 # %% ../../nbs/rdf/questions.ipynb #00e355f2
 import random
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,6 +17,7 @@ from ..core.errors import InputError
 from ..core.files import read_text
 from ..core.grids import shown
 from ..core.tables import MAX_TABLE_BYTES, read_table
+from .files import unquoted
 from .linking import MAX_QUESTION_CHARS, link
 from .static import Node, StaticGraph
 
@@ -30,24 +32,22 @@ class Question:
 
 
 _ROLES = {
-    "question": ["question", "query", "prompt", "q"],
+    "question": ["question", "questions", "question_text", "query", "prompt", "q"],
     "answer": ["answers", "answer", "expected_answer", "expected", "a"],
 }
 
 
 def _cells(path: str) -> Iterator[tuple[str, object, object, object]]:
     if Path(path).suffix.lower() in (".tsv", ".txt", ".tab"):
-        lines = [
-            (n, line.split("\t"))
-            for n, line in enumerate(read_text(path, MAX_TABLE_BYTES).split("\n"), 1)
-            if line.strip()
-        ]
-        if (
-            lines
-            and len(lines[0][1]) > 1
-            and not {cell.strip('" ').lower() for cell in lines[0][1]} & {*_ROLES["question"]}
-        ):
-            return ((f"{path}, line {n}", cells[0], "".join(cells[1:2]), "") for n, cells in lines)
+        lines = enumerate(read_text(path, MAX_TABLE_BYTES).split("\n"), 1)
+        rows = [(number, list(map(unquoted, line.split("\t")))) for number, line in lines if line.strip()]
+        named = (
+            re.fullmatch(r"(?i)(\w*_)?(q|questions?|query|prompt|answers?)(_\w*)?", cell)
+            for _, row in rows[:3]
+            for cell in row
+        )
+        if rows and len(rows[0][1]) > 1 and not any(named):
+            return ((f"{path}, line {number}", row[0], "".join(row[1:2]), "") for number, row in rows)
     table = read_table(path, _ROLES, optional={"hint": ["hint", "clarification"]})
     return ((table.where(index), row["question"], row["answer"], row["hint"]) for index, row in enumerate(table.rows))
 

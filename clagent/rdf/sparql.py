@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from ..core.worker import Worker
-from .files import ENTITY, RELATION, ox
+from .files import BASE, ENTITY, RELATION, ox
 from .static import StaticGraph, local_name, open_graph
 
 # %% ../../nbs/rdf/sparql.ipynb #3a675601
@@ -37,18 +37,18 @@ def _integer(term: Any) -> Any:
 
 def _query(store: Any, text: str) -> Any:
     casts: Any = {ox.NamedNode(_XSD + name): _integer for name in ("int", "long")}  # common, though not standard
-    return store.query(text, prefixes=_PREFIXES, custom_functions=casts)
+    return store.query(text, base_iri=BASE, prefixes=_PREFIXES, custom_functions=casts)
 
 # %% ../../nbs/rdf/sparql.ipynb #c0928102
 def _check(text: str) -> None:
     plain = re.sub(
         r"\\u([0-9a-fA-F]{4})|\\U0000([0-9a-fA-F]{4})", lambda code: _letter(code[0], code[1] or code[2]), text
     )
-    misspelt, count = re.subn("(?i)(?<=ser)(?=vice)", f"x{secrets.token_hex(8)}", plain)
+    misspelt = re.sub("(?i)(?<=ser)(?=vice)", f"x{secrets.token_hex(8)}", plain)
     try:
         _query(ox.Store(), misspelt)
     except SyntaxError as error:
-        hint = " SERVICE is not allowed." if count else ""
+        hint = " SERVICE is not allowed." if re.search(r"(?i)(?<![?$:/\w])service\b(?!:\w*\s*[.;])", plain) else ""
         raise QueryError(
             f"Only a valid SELECT, ASK, CONSTRUCT or DESCRIBE can be run.{hint} {str(error)[:300]}"
         ) from None

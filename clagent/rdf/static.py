@@ -6,6 +6,7 @@
 __all__ = ['Node', 'Reached', 'local_name', 'folded', 'StaticGraph', 'open_graph']
 
 # %% ../../nbs/rdf/static.ipynb #3534f536
+import hashlib
 import os
 import re
 import unicodedata
@@ -49,7 +50,9 @@ class StaticGraph:
         self._naming = [
             own for own in naming if isinstance(next(store.quads_for_pattern(None, own, None)).object, ox.Literal)
         ]
-        others = [own for own in self._counts if own not in self._naming]
+        others = [
+            own for own in self._counts if own not in self._naming or "label" not in local_name(own.value).lower()
+        ]
         names = Counter(local_name(own.value) for own in others)
         self.relations = {
             (n if names[n := local_name(own.value)] == 1 else own.value).lstrip("^"): own for own in others
@@ -64,9 +67,16 @@ class StaticGraph:
             quads = [
                 own for own in self.store.quads_for_pattern(None, relation, None) if isinstance(own.object, ox.Literal)
             ]
+            if local_name(relation.value).lower() == "title":  # of a person, it is no name
+                quads = [own for own in quads if own.subject not in found]
             for quad in sorted(quads, key=lambda own: ((own.object.language or "en")[:2] != "en", own.object.value)):
                 found[quad.subject].append(quad.object.value)
         return dict(found)
+
+    @cached_property
+    def digest(self) -> str:
+        "Changes when the graph's file does."
+        return hashlib.sha256(Path(self.source).read_bytes()).hexdigest() if os.path.isabs(self.source) else self.source
 
     def label(self, node: Node) -> str:
         if node in self._labels:

@@ -7,6 +7,7 @@ __all__ = ['attach_stage', 'from_checkpoint', 'load_graph_agent', 'evaluate_grap
 
 # %% ../../nbs/runs/graph_agent.ipynb #cb26c1e9
 import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.config import Config
-from ..core.errors import InputError, printable
+from ..core.errors import ClagentWarning, InputError, printable
 from ..core.registry import load_plugins
 from ..core.schema import checked
 from ..graph.agent import GraphAgent
@@ -65,8 +66,11 @@ def load_graph_agent(folder: str | Path, overrides: Sequence[str] = (), *, keep:
     check_trusted(run.config, layer)
     config = checked(Config, merged(run.config.model_dump(), {"plugins": []}, layer))
     load_plugins(config.plugins)
-    agent = from_checkpoint(config, checkpoint)[0]
-    if keep and run.finished and Path(folder).expanduser().resolve() == run.folder.resolve():
+    agent, metadata = from_checkpoint(config, checkpoint)
+    if metadata.get("graph") != agent.world.graph.digest:
+        warnings.warn("The graph is not the one of training, so no stored fact is used or kept.", ClagentWarning, 2)
+        agent.forget()
+    elif keep and run.finished and Path(folder).expanduser().resolve() == run.folder.resolve():
         agent.world.facts = agent.started.enter_context(closing(Facts(config.graph, run.folder / "memory")))
     return agent
 
@@ -94,6 +98,9 @@ def _reply(prompt: str) -> str | None:
 def converse(agent: GraphAgent, picture: str | None = None) -> None:
     "Answer the questions on standard input, until it ends or says quit."
     while (question := _reply("> ")) is not None and question.lower() not in ("quit", "exit"):
+        if question.lower() == "forget":
+            agent.forget()
+            continue
         try:
             answer = agent.ask(question, lambda asked: _reply(f"{asked}\n>> ") or "")
         except InputError as error:

@@ -112,6 +112,8 @@ class _Training:
             **self.agent.controller.step(env, kg.frames),
         }
         episodes, freq = outcomes(env), self.config.trainer.test_freq
+        for question in (episode["question"] for episode in episodes if episode["parts"]["knowledge_gain"] < 0):
+            world.facts.drop(world.facts.from_source(" ".join(question.split())))  # it may have stored a wrong answer
         own = [episode["exact"] for episode in episodes if episode["group"] == stage]
         self.curriculum.record(fmean(own) if len(own) >= 5 else None, kg.advance_at)
         row |= self._means("train", episodes) | {
@@ -136,7 +138,13 @@ class _Training:
         self.run.log({"step": self.step, **row, "timing_s/total": seconds})
         due = trainer.save_freq > 0 and self.step % trainer.save_freq == 0
         if due or self.step in (0, self.config.kg.steps) or time.monotonic() - self._saved > trainer.save_seconds:
-            notes = {"step": self.step, "seconds": seconds, "stage": self.curriculum.stage, "chosen": self._chosen}
+            notes: dict[str, Any] = {
+                "step": self.step,
+                "seconds": seconds,
+                "stage": self.curriculum.stage,
+                "chosen": self._chosen,
+            }
+            notes["graph"] = self.graph.digest
             folder, earlier = self.run.folder / "checkpoints" / f"global_step_{self.step}", checkpoints(self.run)
             save_checkpoint(
                 folder,

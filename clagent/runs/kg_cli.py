@@ -44,7 +44,11 @@ def _query(args: argparse.Namespace) -> None:
 
     if not (0 < args.seconds < 1e8 and args.rows > 0):
         raise InputError("--seconds and --rows have to be above 0.")
-    text = read_text(args.sparql, 1_000_000) if os.path.isfile(args.sparql) else args.sparql
+    text = (
+        read_text(args.sparql, 1_000_000)
+        if os.path.isfile(args.sparql) or args.sparql.endswith((".rq", ".sparql"))
+        else args.sparql
+    )
     try:
         rows, cut = run_query(open_graph(args.graph), text, args.seconds, args.rows)
     except QueryError as error:

@@ -25,6 +25,8 @@ def _field(body: bytes, path: str) -> str:
             value = value[int(key) if isinstance(value, list) else key]
     except (ValueError, LookupError, TypeError, RecursionError):
         raise ToolError(f"The answer is not JSON with the field {path}.") from None
+    if value in (None, "", [], {}):
+        raise ToolError(f"The answer's {path} is empty.")
     return "|".join(map(str, value)) if isinstance(value, list) else str(value)
 
 # %% ../../nbs/tools/lookups.ipynb #1bb4b9ff
