@@ -168,13 +168,39 @@ def test_an_unreadable_verdict_is_an_error_and_costs_no_answer(answer, server, t
 
 
 def test_a_server_that_dies_stops_the_run_and_finished_answers_are_kept(answer, server, tmp_path):
-    server.answer = lambda request: model(request) if len(server.seen) == 1 else (500, {}, request.body)
-    with pytest.raises(clagent.RunError, match=r"The server at .* 500.*kept"):
+    server.answer = lambda request: model(request) if len(server.seen) == 1 else (503, {}, request.body)
+    with pytest.raises(clagent.RunError, match=r"The server at .* 503.*kept"):
         answer("browsecomp", encrypted(tmp_path, "browsecomp"), *server.judge, "benchmark.concurrency=1")
     assert not leaks(tmp_path / "run")
     server.answer, server.seen = model, []
     assert clagent.resume(tmp_path / "run").results["right"] == 2
     assert not any("Quuxland" in str(request.body) for request in server.seen)
+
+
+def test_a_failing_search_api_and_one_bad_question_are_errors(answer, server, tmp_path):
+    def searching(request):
+        text = str(request.body)
+        if request.body is None or "Frobnia" in text:
+            return 401 if request.body is None else 500, {}, {}
+        return (
+            chat(clagent.tool_call("search", query="capital"))
+            if "Wibblia" in text and "<tool_response>" not in text
+            else model(request)
+        )
+
+    server.answer, tools = searching, ["benchmark.tools=[search]", f"tools.search_url='{server.url}/find?q={{query}}'"]
+    run = answer("browsecomp", encrypted(tmp_path, "browsecomp"), *tools, *server.judge)
+    assert (run.results["right"], run.results["wrong"], run.results["errors"]) == (1, 0, 2)
+    assert "with 500" in run.results["causes"][0] and "tools.search_url fails" in run.results["causes"][1]
+
+
+def test_a_judge_that_is_added_later_marks_the_same_replies(answer, server, tmp_path):
+    with pytest.warns(clagent.ClagentWarning, match="only exact answers"):
+        run = answer("browsecomp", encrypted(tmp_path, "browsecomp"))
+    assert run.results["right"] == 1
+    server.seen.clear()
+    assert clagent.resume(run.folder, overrides=server.judge).results["right"] == 2
+    assert "judged by judge" in repr(run) and {request.body["model"] for request in server.seen} == {"judge"}
 
 
 def locomo(root, nested):

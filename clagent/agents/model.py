@@ -37,9 +37,11 @@ class TextModel(Model):
     ) -> AsyncGenerator[Any, None]:
         forced = "auto" not in (options.get("tool_choice") or ["auto"])
         conversation = as_conversation(messages, system_prompt, tool_specs or (), forced)
-        said, asked = await self.reply(conversation), [turn.message for turn in reversed(conversation.past)]
-        taken = [conversation.message, *asked, conversation.task].index(conversation.task)
-        for event in as_events(said, len(messages), bool(tool_specs) and taken + 1 < self.max_turns):
+        asked = [conversation.message, *(turn.message for turn in reversed(conversation.past)), conversation.task]
+        if last := bool(tool_specs) and asked.index(conversation.task) + 1 >= self.max_turns:
+            plain = as_conversation(messages, system_prompt)
+            conversation = replace(plain, message=f"{plain.message}\nNo tool is left to call. Answer now.")
+        for event in as_events(await self.reply(conversation), len(messages), bool(tool_specs) and not last):
             yield event
 
     async def structured_output(
@@ -68,6 +70,7 @@ class StrandsModel(TextModel):
     ) -> None:
         self.speaker, self.memory, self.seed, self._past = speaker, memory or Memory(Config()), seed, past
         self.close: Callable[[], None] = lambda: None
+        self.trimmed = False  # whether some prompt has lost turns in order to fit
 
     async def reply(self, conversation: Conversation) -> Said:
         return await asyncio.to_thread(self._reply, replace(conversation, past=[*self._past, *conversation.past]))
@@ -78,7 +81,7 @@ class StrandsModel(TextModel):
             try:
                 return self.speaker(messages, seed, state_tokens=self.memory.state_tokens)
             except ContextFull as error:
-                full = error
+                full, self.trimmed = error, True
         raise full
 
 # %% ../../nbs/agents/model.ipynb #32081ea2

@@ -49,8 +49,10 @@ class Tools(Settings):
     "The header in which it gets the variable `SEARCH_API_KEY`, if that is set."
     documents: str | None = None
     "A folder of documents or a table of passages, for `search` to use in place of an API."
-    allowed_domains: list[str] = Field(default_factory=list)
-    "The domains, with their subdomains, whose pages may be read. `*` is any."
+    allowed_domains: list[Annotated[str, Field(pattern=r"^(\*|[0-9a-f:]+|(\*\.)?([\w-]{1,63}\.)*[\w-]{1,63}\.?)$")]] = (
+        Field(default_factory=list)
+    )
+    "The domains, such as `example.org`, whose pages and subdomains may be read. `*` is any."
     allow_private: bool = False
     "Whether those may be at loopback, private or link-local addresses."
     graph: str = "geography"

@@ -67,7 +67,7 @@ class Memory:
             turns = shown[len(shown) - keep :]
             lost = task not in (message, *(turn.message for turn in turns))
             yield _messages("\n".join(filter(None, [conversation.instruction, self.note, task * lost])), turns, message)
-            keep = min(keep - 1, math.ceil(0.9 * keep))
+            keep = min(keep - 1, math.ceil(0.85 * keep))
 
     def metrics(self) -> dict[str, float]:
         return {}

@@ -7,12 +7,12 @@ __all__ = []
 
 # %% ../../nbs/memory/mem1.ipynb #389d192b
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..core.config import Config
 from ..core.errors import ContextFull, InputError
-from ..core.records import Turn
+from ..core.records import Conversation, Message, Turn
 from .context import Memory, register_memory
 
 # %% ../../nbs/memory/mem1.ipynb #3c87e1be
@@ -47,6 +47,13 @@ class _Mem1(Memory):
             self.config.actor_rollout_ref.rollout.response_length,
         )
         return [replace(past[0], reply=_bounded(past[-1].reply, *limits))] if past else []
+
+    def prompts(self, conversation: Conversation) -> Iterator[tuple[Message, ...]]:
+        "In a conversation of several tasks, the first turn that counts is the current task's, or else the last."
+        past, asked = conversation.past, [turn.message for turn in conversation.past]
+        if conversation.task:
+            past = past[asked.index(conversation.task) if conversation.task in asked else -1 :]
+        return super().prompts(replace(conversation, past=past))
 
     def read(self, sections: Sequence[Sequence[str]]) -> Sequence[Turn]:
         state, parts = "", [list(section) for section in reversed(sections) if section]

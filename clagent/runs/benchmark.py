@@ -9,11 +9,12 @@ __all__ = ['conduct']
 import io
 import json
 import logging
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
-from ..core.errors import RunError
+from ..core.errors import ClagentWarning, RunError
 from ..core.files import write_text
 from ..memory.journal import Journal
 from .folder import RunFolder
@@ -40,7 +41,7 @@ def _silenced() -> Iterator[None]:
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logging.disable(level)
@@ -53,7 +54,10 @@ def _finish(run: RunFolder, plan: Plan, items: Sequence[Item], sheet: Sheet) -> 
     lines = (json.dumps(row) + "\n" for row in _predictions(name, records, sheet.keys))
     write_text(run.folder / ("submission.jsonl" if name == "gaia" else "predictions.jsonl"), "".join(lines))
     causes = [f"{own['id']}: {own['error']}" for own in records if "error" in own]
-    run.record(**totals(name, items, marks), causes=causes[:20])
+    run.record(**plan.facts, **totals(name, items, marks), causes=causes[:20])
+    for key, advice in ("trimmed", "lost turns to fit max_model_len"), ("cut_short", "ended at response_length"):
+        if share := run.results.get(key):
+            warnings.warn(f"{share:.0%} of the answers {advice}.", ClagentWarning, stacklevel=1)
     if len(causes) == len(records):
         raise RunError(f"Every question ended in an error. {causes[0]}")
 
@@ -64,14 +68,19 @@ def conduct(plan: Plan, run: RunFolder, on_step: Callable[[], None] = lambda: No
     with ExitStack() as stack:
         sheet = Sheet(stack.enter_context(closing(Journal(run.folder / "answers.jsonl"))), items, settings.keep_text)
         waiting: dict[Any, list[tuple[Item, int]]] = {}
-        for job in ((item, n) for item in items for n in range(settings.repeats) if not sheet.is_done(item, n)):
+        for job in (
+            (item, n)
+            for item in items
+            for n in range(settings.repeats)
+            if not sheet.is_done(item, n, settings.judge_model)
+        ):
             waiting.setdefault(job[0].record, []).append(job)
         agent = stack.enter_context(closing(open_agent(plan)))
         answerer = Answerer(config, agent.memory.speaker, stack.enter_context(judge_of(config)), sheet)
         done, step = len(items) * settings.repeats - sum(map(len, waiting.values())), len(run.rows())
         stack.enter_context(_silenced() if any(sheet.keys.values()) else ExitStack())
         for record, jobs in waiting.items():
-            with closing(type(agent.memory)(config)) as reader:
+            with closing(type(agent.memory)(agent.memory.config)) as reader:
                 reader.speaker = agent.memory.speaker
                 memory, past = (reader, reader.read(record)) if record else (agent.memory, ())
                 for _ in stack.enter_context(closing(answerer.answer(jobs, memory, past))):  # type: ignore[type-var]

@@ -28,7 +28,7 @@ def move(run: RunFolder, changes: Mapping[str, Any]) -> None:
     judging = set(changes.get("benchmark") or ["none"]) <= {"judge_url", "judge_model", "concurrency"}
     if fixed := [key for key in changes if key not in _MOVABLE and not (key == "benchmark" and judging)]:
         raise InputError(f"A resumed run keeps its {fixed[0]}. Only plugins, {', '.join(_MOVABLE)} can be given.")
-    if not changes or run.finished:
+    if not changes or (run.finished and not (run.kind == "benchmark" and "benchmark" in changes)):
         return
     old = run.config.model_dump(mode="json")
     config = checked(Config, merged(old, dict(changes)))
@@ -37,5 +37,7 @@ def move(run: RunFolder, changes: Mapping[str, Any]) -> None:
     make_plan(config, ask_hub=False)
     with run.locked():
         earlier = {"until_step": max(checkpoints(run), default=0)} | {key: old[key] for key in changes}
+        if run.finished:  # another judge has to mark the answers
+            run.record(status="interrupted")
         run.record(earlier_settings=[*run.results.get("earlier_settings", []), earlier])
         write_text(run.folder / "config.yaml", as_yaml(config))

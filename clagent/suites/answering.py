@@ -12,22 +12,23 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from ..agents.builder import build_agent
 from ..agents.task import AGENTS, agent_from, cause_of
 from ..core.config import Config
 from ..core.documents import read_document
-from ..core.errors import ContextFull, InputError, RunError
+from ..core.errors import ContextFull, InputError, RunError, require
 from ..core.records import Message, Said, Speaker, Turn
 from ..core.seeds import derive_seed
 from ..memory.context import Memory
 from ..memory.journal import Journal
-from ..scale.endpoint import Refusal
+from ..scale.endpoint import Refusal, ServerFault
 from .base import SUITES, Item
 from .encrypted import seal, unseal
 from .judging import UnreadableVerdict, mark
-from ..tools.registry import one_page
+from ..tools.registry import TOOLS, ToolDown, one_page
 
 # %% ../../nbs/suites/answering.ipynb #34b5c71c
 class Sheet:
@@ -48,8 +49,10 @@ class Sheet:
             self._journal.append([self._coded(record, seal)])
             self.records[record["id"], record["repeat"]] = record
 
-    def is_done(self, item: Item, repeat: int) -> bool:
-        return "correct" in self.records.get((item.id, repeat), {})
+    def is_done(self, item: Item, repeat: int, judge: str | None = None) -> bool:
+        "Another `judge` marks a reply again."
+        record = self.records.get((item.id, repeat), {})
+        return "correct" in record and record.get("judge") == judge
 
 # %% ../../nbs/suites/answering.ipynb #9ba5474a
 def _prompt(item: Item, config: Config) -> str:
@@ -60,13 +63,21 @@ def _prompt(item: Item, config: Config) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def _factory(item: Item, config: Config) -> Callable[[Any], Any]:
-    if config.benchmark.agent:
-        return AGENTS[config.benchmark.agent]
-    files = [str(item.attachment)] if item.attachment else []
-    tools = dict.fromkeys([*config.benchmark.tools, *["read_file"] * len(files)])
-    settings = config.tools.model_dump() | {"files": [*config.tools.files, *files]}
-    return lambda model: build_agent(model, tools=tools, tool_settings=settings)
+def _equipped(item: Item, config: Config, model: Any) -> tuple[Any, list[Exception]]:
+    "The agent, and a list that gets the errors of its tools."
+    strands, failures = require("strands", "agents"), list[Exception]()
+    settings = config.tools.model_copy(
+        update={"files": [*config.tools.files, *map(str, filter(None, [item.attachment]))]}
+    )
+    plain = partial(build_agent, tools=config.benchmark.tools, tool_settings=settings.model_dump())
+    agent = agent_from(AGENTS[config.benchmark.agent] if config.benchmark.agent else plain, model)
+    if isinstance(agent, strands.Agent):
+        agent.hooks.add_callback(
+            strands.hooks.AfterToolCallEvent, lambda end: failures.extend(filter(None, [end.exception]))
+        )
+        if item.attachment and "read_file" not in agent.tool_names:
+            agent.tool_registry.register_tool(strands.tool(TOOLS["read_file"](settings)))
+    return agent, failures
 
 # %% ../../nbs/suites/answering.ipynb #daf0e079
 class _Stop(Exception):
@@ -79,17 +90,26 @@ class _Watched:
 
     speaker: Speaker
     stopping: threading.Event
+    faults: list[Exception]  # this server's since it last answered
     calls: list[tuple[str, int]] = field(default_factory=list)
+    last: Said | None = None
 
     def __call__(self, messages: Sequence[Message], *arguments: Any, **options: Any) -> Said:
         if self.stopping.is_set():
             raise _Stop
         try:
             said = self.speaker(messages, *arguments, **options)
-        except (ContextFull, Refusal):
+        except ContextFull:
             raise
+        except (Refusal, ServerFault) as error:  # of this question, unless it goes on happening
+            self.faults.append(error)
+            if len(self.faults) < 5:
+                raise
+            raise _Stop from error
         except (RunError, InputError) as error:
             raise _Stop from error
+        self.faults.clear()
+        self.last = said
         self.calls.append(("\n".join(text for _, text in messages), said.prompt_tokens + said.reply_tokens))
         return said
 
@@ -108,36 +128,51 @@ class Answerer:
     judge: Speaker | None
     sheet: Sheet
     stopping: threading.Event = field(default_factory=threading.Event)
+    faults: tuple[list[Exception], list[Exception]] = field(default_factory=lambda: ([], []))
 
     def _reply(self, item: Item, repeat: int, memory: Memory, past: Sequence[Turn]) -> dict[str, Any]:
         from clagent.agents.model import StrandsModel  # `clagent score` needs no Strands
 
-        config, speaker, start = self.config, _Watched(self.speaker, self.stopping), time.monotonic()
+        config, speaker, start = self.config, _Watched(self.speaker, self.stopping, self.faults[0]), time.monotonic()
         model = StrandsModel(speaker, memory, derive_seed(config.seed, item.id, repeat), past)
-        model.max_turns = config.benchmark.max_turns
-        prompt = _prompt(item, config)
-        reply = str(agent_from(_factory(item, config), model)(prompt)).strip()
-        record = {
-            "reply": reply,
-            "answer": SUITES[config.benchmark.name or ""].answer(reply),
-            "turns": len(speaker.calls),
-        }
+        model.max_turns, prompt = config.benchmark.max_turns, _prompt(item, config)
+        agent, failures = _equipped(item, config, model)
+        reply, limit = str(agent(prompt)).strip(), config.actor_rollout_ref.rollout.response_length
+        cut = bool(speaker.last and speaker.last.reply_tokens >= limit + memory.state_tokens)
+        if down := [error for error in failures if isinstance(error, ToolDown)]:
+            raise RunError(str(down[0]).replace(": ", ", "))
+        if cut and not reply:
+            raise RunError(f"The model used up its {limit} tokens (response_length) before it answered.")
+        record: dict[str, Any] = {"reply": reply, "answer": SUITES[config.benchmark.name or ""].answer(reply)}
         if item.evidence:
             shown = "\n".join(prompt for prompt, _ in speaker.calls)
             record["evidence_recall"] = sum(line in shown for line in item.evidence) / len(item.evidence)
+        record |= {
+            "turns": len(speaker.calls),
+            "trimmed": model.trimmed,
+            "cut_short": cut,
+            "tool_errors": len(failures),
+        }
         peak = max((size for _, size in speaker.calls), default=0)
         return record | {"peak_tokens": peak, "seconds": time.monotonic() - start}
 
     def _one(self, item: Item, repeat: int, memory: Memory, past: Sequence[Turn]) -> None:
         earlier, sealed = self.sheet.records.get((item.id, repeat), {}), bool(self.sheet.keys[item.id])
-        record = {key: value for key, value in earlier.items() if key not in ("error", "detail")}
+        record = {key: value for key, value in earlier.items() if key not in ("error", "detail", "correct")}
         record |= {"id": item.id, "repeat": repeat}
         try:
             if "reply" not in record:
                 record |= self._reply(item, repeat, memory, past)
                 self.sheet.write(record)
-            suite, judge = SUITES[self.config.benchmark.name or ""], self.judge and _Watched(self.judge, self.stopping)
-            record = record | mark(suite, item, record["reply"], record["answer"], judge)
+            suite, judge = (
+                SUITES[self.config.benchmark.name or ""],
+                self.judge and _Watched(self.judge, self.stopping, self.faults[1]),
+            )
+            record = (
+                record
+                | mark(suite, item, record["reply"], record["answer"], judge)
+                | {"judge": self.config.benchmark.judge_model}
+            )
         except Exception as wrapped:  # noqa: BLE001  an agent's own code can raise anything
             if not isinstance(error := cause_of(wrapped), _Stop):
                 record = record | {"error": public(error, sealed), "detail": repr(error)}

@@ -55,10 +55,14 @@ class Suite:
 SUITES = Registry[Suite]("benchmark", "clagent.suites")
 
 # %% ../../nbs/suites/base.ipynb #200c311c
+_NEXT_LABEL = r"(?i)[\s.]*\b(?:explanation|exact answer|confidence)\s*:.*"
+
+
 def labelled(text: str, label: str) -> str | None:
-    "The rest of the line after `label` and a colon of either width."
-    found = re.findall(rf"(?<![a-z]){label}[*_\"' ]*[:：][*_\s]*(.*)", text, re.IGNORECASE)
-    return found[-1].strip().strip("*").strip() if found else None
+    "What follows `label` and a colon of either width. One at the start of a line goes before any other."
+    text, rest = text.replace("**", ""), r"[*_\"' ]*[:：]\s*(.*)"
+    found = re.findall(rf"(?im)^[\W_]{{0,9}}{label}{rest}", text) or re.findall(rf"(?i)(?<![a-z]){label}{rest}", text)
+    return re.sub(_NEXT_LABEL, "", found[-1][:10_000]).strip() if found else None
 
 # %% ../../nbs/suites/base.ipynb #00df1c70
 def _from_hub(source: str, suite: Suite, settings: Benchmark) -> Path:

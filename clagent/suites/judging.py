@@ -18,7 +18,7 @@ from ..core.records import Speaker
 from ..scale.endpoint import Client
 from ..scale.hosted import HostedSpeaker
 from ..scale.needs import check_url
-from .base import Item, Suite, labelled
+from .base import Item, Suite
 
 # %% ../../nbs/suites/judging.ipynb #af832698
 class UnreadableVerdict(Exception):
@@ -34,17 +34,21 @@ _JUDGE = (
 
 
 def _verdict(text: str) -> bool:
-    word = re.match(r"\W*(yes|no|正确|错误)(?![a-z/])", (labelled(text, "(?:correct|结论)") or "").lower())
-    if word is None:
-        raise UnreadableVerdict("The judge's verdict cannot be read. It has no line `correct: yes` or `correct: no`.")
-    return word[1] in ("yes", "正确")
+    words = re.findall(
+        r"(?<![a-z])(?:correct|结论)[\W_]{0,4}?[:：][\W_]{0,9}(yes|no|true|false|不?正确|错误)(?![a-z/])", text.lower()
+    )
+    if not words:
+        raise UnreadableVerdict(
+            "The judge's verdict cannot be read. It has no line that says `correct` with yes or no."
+        )
+    return words[-1] in ("yes", "true", "正确")
 
 # %% ../../nbs/suites/judging.ipynb #e4904abe
 def _confidence(reply: str) -> float:
     "As the reply states it. None is full confidence."
-    found = re.match(r"\D{0,20}?(\d{1,3}(?:\.\d+)?)\s*(%?)", labelled(reply, "confidence") or "100")
-    value = float(found[1]) if found else 100
-    return min(1.0, value if found and not found[2] and "." in found[1] and value <= 1 else value / 100)
+    found = re.findall(r"(?i)confidence[^:：\n]{0,20}[:：][^\d.\n]{0,20}(\d{1,3}(?:\.\d+)?|\.\d+)\s*(%?)", reply)
+    number, percent = found[-1] if found else ("100", "%")
+    return min(1.0, float(number) / (100 if percent or "." not in number or float(number) > 1 else 1))
 
 
 def mark(suite: Suite, item: Item, reply: str, answer: str, judge: Speaker | None) -> dict[str, Any]:

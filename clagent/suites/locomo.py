@@ -76,7 +76,7 @@ class _Locomo(Suite):
             for index, sample in enumerate(samples):
                 try:
                     items += _items(sample, file.stem if len(samples) == 1 else f"{file.stem}-{index}")
-                except (KeyError, TypeError, ValueError, AttributeError) as error:
+                except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
                     cause = f"lacks {error}" if isinstance(error, KeyError) else "is not in LoCoMo's form"
                     raise InputError(f"{file}: conversation {index + 1} {cause}.") from None
         if not items:

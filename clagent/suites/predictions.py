@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ..core.config import Config
-from ..core.errors import ClagentWarning, InputError
+from ..core.errors import ClagentWarning, ContextFull, InputError
 from ..core.grids import shown
 from ..core.tables import read_table
 from .base import SUITES, Item, load_items
@@ -22,31 +22,52 @@ from .totals import totals
 
 # %% ../../nbs/suites/predictions.ipynb #202f1977
 _IDS = ["task_id", "id", "question_id", "index"]
-_REPLIES = ["model_answer", "sealed_answer", "prediction", "predicted_answer", "response", "reply", "output", "answer"]
+_REPLIES = ["model_answer", "sealed_answer", "prediction", "predicted_answer", "pred", "model_output", "model_response"]
+_REPLIES += ["completion", "response", "reply", "output", "answer"]
 
 
-def _replies(path: str, items: Mapping[str, Item]) -> dict[str, list[str]]:
-    table, replies, strays = read_table(path, {"id": _IDS, "reply": _REPLIES}), dict[str, list[str]](), []
-    for index, row in enumerate(table.rows):
-        key, reply = str(row["id"]).strip(), row["reply"]
-        reply = ", ".join(str(shown(part)) for part in reply) if isinstance(reply, list) else str(reply)
-        if key not in items:
-            strays.append(key)
-            continue
+def _warn(message: str) -> None:
+    warnings.warn(message, ClagentWarning, stacklevel=3)
+
+
+def _text(cell: Any) -> str:
+    return ", ".join(str(shown(part)) for part in cell) if isinstance(cell, list) else str(cell)
+
+
+def _rows(path: str, items: Mapping[str, Item]) -> tuple[str, list[tuple[str, str]]]:
+    "The column of the replies, and each id with its reply."
+    try:
+        table = read_table(path, {"id": _IDS, "reply": _REPLIES})
+    except InputError:
+        if len(rows := read_table(path).rows) > 1 or not rows[0].keys() & items.keys():
+            raise
+        return "model_answer", [(key, _text(reply)) for key, reply in rows[0].items()]  # one object, from id to answer
+    if (column := table.columns["reply"].lower()) == "answer" and len(read_table(path).columns) > len(table.columns):
+        _warn(f"The column 'answer' of {path} is taken as the prediction. If another is, name that one model_answer.")
+    return column, [(str(row["id"]).strip(), _text(row["reply"])) for row in table.rows]
+
+
+def _replies(path: str, items: Mapping[str, Item]) -> tuple[str, dict[str, list[str]]]:
+    (column, rows), replies = _rows(path, items), dict[str, list[str]]()
+    strays = [key for key, _ in rows if key not in items]
+    for key, reply in (row for row in rows if row[0] in items):
         try:
-            sealed = table.columns["reply"] == "sealed_answer"
-            replies.setdefault(key, []).append(unseal(reply, items[key].key) if sealed else reply)
+            replies.setdefault(key, []).append(unseal(reply, items[key].key) if column == "sealed_answer" else reply)
         except ValueError:
-            raise InputError(f"{table.where(index)} was not sealed with this benchmark's canary.") from None
-    if not replies:
+            raise InputError(f"{path}: the answer to {key!r} was not sealed with this benchmark's canary.") from None
+    if not replies or ("0" in items and "0" not in replies and set(strays) == {str(len(items))}):
         raise InputError(
-            f"No id in {path} is a question's. It has {strays[0][:80]!r}, and they are like {min(items)!r}."
+            f"The ids in {path} are not the questions'. It has {strays[0][:80]!r}; theirs start at {min(items)!r}."
+        )
+    if len(counts := {len(own): key for key, own in replies.items()}) > 1:
+        raise InputError(
+            f"{path} has {max(counts)} rows for {counts[max(counts)]!r}, and {min(counts)} for {counts[min(counts)]!r}."
         )
     if strays:
-        warnings.warn(
-            f"{len(strays)} rows of {path} are for no question, such as {strays[0][:80]!r}.", ClagentWarning, 2
-        )
-    return replies
+        _warn(f"{len(strays)} rows of {path} are for no question, such as {strays[0][:80]!r}.")
+    if not any(reply.strip() for own in replies.values() for reply in own):
+        _warn(f"Every {column} in {path} is empty.")
+    return column, replies
 
 # %% ../../nbs/suites/predictions.ipynb #8f1aec93
 def score_predictions(config: Config, path: str) -> dict[str, Any]:
@@ -54,23 +75,20 @@ def score_predictions(config: Config, path: str) -> dict[str, Any]:
     name, items = config.benchmark.name or "", {item.id: item for item in load_items(config.benchmark)}
     if not (items := {key: item for key, item in items.items() if item.gold is not None}):
         raise InputError(f"{config.benchmark.path} has no answers. GAIA's test split is scored by its leaderboard.")
-    suite, replies = SUITES[name], _replies(path, items)
+    suite, (column, replies) = SUITES[name], _replies(path, items)
     repeats = max(map(len, replies.values()))
 
     def marked(item: Item, reply: str) -> dict[str, Any]:
-        answer = reply if name == "gaia" else suite.answer(reply)
+        answer = reply if name == "gaia" and column == "model_answer" else suite.answer(reply)
         try:
             return {"answer": answer} | mark(suite, item, reply, answer, judge)
-        except UnreadableVerdict as error:
+        except (UnreadableVerdict, ContextFull) as error:
             warnings.warn(f"Question {item.id}: {error}", ClagentWarning, stacklevel=1)
             return {"error": str(error)}
 
     with judge_of(config) as judge, ThreadPoolExecutor(config.benchmark.concurrency) as pool:
         given = list(pool.map(lambda key: [marked(items[key], reply) for reply in replies.get(key, [])], items))
-    absent = {"answer": None, "correct": False, "score": 0.0, "confidence": 0.0}
-    marks = {
-        key: (own * repeats if len(own) == 1 else own) or [absent] * repeats
-        for key, own in zip(items, given, strict=True)
-    }
+    absent = {"answer": None, "correct": False, "score": 0.0}
+    marks = {key: own or [absent] * repeats for key, own in zip(items, given, strict=True)}
     correct = {key: 2 * sum(bool(one.get("correct")) for one in own) > len(own) for key, own in marks.items()}
     return totals(name, list(items.values()), marks) | {"missing": len(items) - len(replies), "correct": correct}

@@ -55,12 +55,12 @@ def totals(name: str, items: Sequence[Item], marks: Mapping[str, Sequence[Mark]]
     if len(every) > len(scored):
         found["best_of_n"] = _mean([any(own.get("correct") for own in marks[item.id]) for item in scored])
         found["majority"] = _mean([_majority(marks[item.id]) for item in scored])
-    if name == "browsecomp" and judged:
-        found["calibration_error"] = _calibration_error(judged)
+    if name == "browsecomp" and (stated := [own for own in judged if "confidence" in own]):
+        found["calibration_error"] = _calibration_error(stated)
     if name == "locomo":
         found["f1"] = _mean([own.get("score", 0) for own in every])
         found["f1_by_level"] = {level: _mean([one.get("score", 0) for one in own]) for level, own in levels.items()}
-    for key in "evidence_recall", "turns", "peak_tokens", "seconds":
+    for key in "evidence_recall", "trimmed", "cut_short", "tool_errors", "turns", "peak_tokens", "seconds":
         if values := [own[key] for item in items for own in marks[item.id] if key in own]:
             found[key] = fmean(values)
     return found

@@ -13,7 +13,16 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # %% ../../nbs/suites/view.ipynb #470a937e
-_SHARES = "accuracy", "accuracy_without_errors", "f1", "best_of_n", "majority", "calibration_error", "evidence_recall"
+_SHARES: tuple[str, ...] = (
+    "accuracy",
+    "accuracy_without_errors",
+    "f1",
+    "best_of_n",
+    "majority",
+    "calibration_error",
+    "evidence_recall",
+)
+_SHARES += "trimmed", "cut_short"
 
 
 def progress(results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> str:

@@ -22,7 +22,7 @@ from ..core.documents import page_text, pdf_text, read_document
 from ..core.errors import InputError
 from ..envs.passages import documents
 from ..envs.retrieval import Bm25
-from .registry import TOOLS, Tool, ToolError, one_page
+from .registry import TOOLS, Tool, ToolDown, ToolError, one_page
 from .web import Page, fetch
 
 # %% ../../nbs/tools/reading.ipynb #1c32395f
@@ -50,11 +50,15 @@ def _ask(settings: Tools, template: str, query: str) -> list[str]:
     bearer = "Bearer " * (settings.search_key_header.lower() == "authorization")
     own = settings.model_copy(update={"allowed_domains": [urlsplit(template).hostname], "allow_private": True})
     url = template.replace("{query}", quote(query[:1000], safe="", errors="replace"))
-    page = fetch(url, own, {"Accept": "application/json"} | ({settings.search_key_header: bearer + key} if key else {}))
+    headers = {"Accept": "application/json"} | ({settings.search_key_header: bearer + key} if key else {})
     try:
-        return [f"{title} ({address}): {text}" for title, address, text in _hits(json.loads(page.body))]
+        return [
+            f"{title} ({address}): {text}" for title, address, text in _hits(json.loads(fetch(url, own, headers).body))
+        ]
+    except ToolError as error:
+        raise ToolDown(f"The search API at tools.search_url fails. {error}") from None
     except (ValueError, RecursionError):
-        raise ToolError("The search API did not answer with JSON.") from None
+        raise ToolDown("The search API at tools.search_url does not answer with JSON.") from None
 
 
 @lru_cache(maxsize=2)
@@ -73,6 +77,8 @@ def _search(settings: Tools) -> Tool:
 
     def search(query: str) -> str:
         "Look words up, and list what is found."
+        if not query.strip():
+            raise ToolError("The query is empty.")
         found = (
             [index[0][hit] for hit in index[1].search(query[:1000], 5)] if index else _ask(settings, url or "", query)
         )
