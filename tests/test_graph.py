@@ -126,7 +126,8 @@ def test_interactive_shows_its_query_and_keeps_a_fact_through_a_kill(trained, cl
     assert (tmp_path / "why.png").stat().st_size > 1000
     with closing(clagent.load_graph_agent(folder)) as agent:
         again = agent.ask("Where was the author of Book A1 born?")
-    assert "store" in lines and again.values == ["Town1"] and "query" not in again.actions
+    assert "store" in lines and again.values == ["Town1"]
+    assert again.notices == ["Remembered from an earlier question."] and not again.queries
 
 
 def test_a_resume_goes_back_to_its_checkpoints_graph(words, tmp_path):

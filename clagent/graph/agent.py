@@ -61,7 +61,14 @@ def _answer(inquiry: Inquiry) -> Answer:
         )
     notices += ["The agent ran out of actions."] * (inquiry.answer is None)
     actions = [ACTIONS[action] for action in inquiry.actions]
-    return Answer(inquiry.answer or inquiry.values, topic, inquiry.queries, inquiry.evidence(), actions, notices)
+    return Answer(
+        inquiry.answer or inquiry.values,
+        topic,
+        [] if inquiry.recalled else inquiry.queries,
+        inquiry.evidence(),
+        actions,
+        notices,
+    )
 
 # %% ../../nbs/graph/agent.ipynb #d80cb3fe
 class GraphAgent:

@@ -6,6 +6,7 @@
 __all__ = ['Controller']
 
 # %% ../../nbs/graph/controller.ipynb #49209103
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from statistics import fmean
@@ -62,7 +63,9 @@ class Controller(nn.Module):
             ValueOperator(self.critic, _KEYS),
             getattr(collectors, "Collector", None) or collectors.SyncDataCollector,
         )
-        (batch,) = kind(env, actor, frames_per_batch=frames, total_frames=frames, trust_policy=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The env passed to Collector is missing")  # what a recurrent policy needs
+            (batch,) = kind(env, actor, frames_per_batch=frames, total_frames=frames, trust_policy=True)
         with torch.no_grad():
             batch = GAE(gamma=0.99, lmbda=0.8, value_network=critic, deactivate_vmap=True)(batch).reshape(-1)
         loss, rows = (
