@@ -38,7 +38,7 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
 _ = os.environ.setdefault("MEM0_TELEMETRY", "False")
 
-# %% ../nbs/clagent.ipynb #84e34a0e
+# %% ../nbs/clagent.ipynb #0f2a9064
 _all_ = [
     "BaseCLMethod",
     "register_cl_method",
@@ -96,3 +96,8 @@ def __getattr__(name: str) -> Any:
         if name in names:
             return getattr(importlib.import_module(f"clagent.{module}"), name)
     raise AttributeError(f"module 'clagent' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    "What Tab offers in Jupyter."
+    return list(_all_)

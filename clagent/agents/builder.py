@@ -19,7 +19,7 @@ from ..core.schema import checked
 from ..memory.context import MEMORIES, Memory
 from ..tools.registry import TOOLS
 
-# %% ../../nbs/agents/builder.ipynb #a2f5bc14
+# %% ../../nbs/agents/builder.ipynb #04460b96
 def make_memory(name: str, folder: str | Path | None = None, **settings: Any) -> Memory:
     "The memory `name`, with the `settings` of its section. One that stores something keeps it in `folder`."
     kind, section = MEMORIES[name], {"replay": "experience_replay", "window": "agent_proxy"}.get(name, name)
@@ -27,7 +27,7 @@ def make_memory(name: str, folder: str | Path | None = None, **settings: Any) ->
     memory.folder = None if folder is None else Path(folder).expanduser().absolute()
     return memory
 
-
+# %% ../../nbs/agents/builder.ipynb #3101c03c
 def remember(agent: Any, success: bool | None = None) -> None:
     "Give the last exchange of `agent` to its memory. `replay` keeps only a `success`, so it has to be told."
     conversation = as_conversation(agent.messages)
@@ -36,7 +36,7 @@ def remember(agent: Any, success: bool | None = None) -> None:
         turns = list(conversation.past[starts[-1] :])
         agent.model.memory.update([Episode("" if success is None else "agent", 0, 0, turns, bool(success))])
 
-# %% ../../nbs/agents/builder.ipynb #bd817fc6
+# %% ../../nbs/agents/builder.ipynb #afe91010
 def _with_memory(model: Any, memory: Memory) -> Any:
     from clagent.agents.model import StrandsModel, TextModel, speaker_of
 
@@ -69,7 +69,6 @@ def build_agent(
     memory = make_memory(memory) if isinstance(memory, str) else memory
     agent = strands.Agent(model=_with_memory(model, memory), tools=wrapped, **plain | options)
     if not memory.needs_outcome:
-        agent.hooks.add_callback(
-            strands.hooks.AfterInvocationEvent, lambda end: remember(agent) if end.result else None
-        )
+        finished = strands.hooks.AfterInvocationEvent
+        agent.hooks.add_callback(finished, lambda end: remember(agent) if end.result else None)
     return agent

@@ -38,14 +38,16 @@ def _text(block: Mapping[str, Any]) -> str:
             return ""
     raise InputError(f"The agent sent its model a block of {', '.join(block)}. clagent's models take only text.")
 
-# %% ../../nbs/agents/messages.ipynb #2b202efe
+# %% ../../nbs/agents/messages.ipynb #9c19e366
+def _described(tool: Mapping[str, Any]) -> str:
+    spec = {"name": tool["name"], "description": tool["description"], "parameters": tool["inputSchema"]["json"]}
+    return json.dumps(spec, ensure_ascii=False)
+
+
 def _instruction(system: str | None, tools: Sequence[Mapping[str, Any]], forced: bool) -> str:
     if not tools:
         return system or ""
-    specs = (
-        {"name": t["name"], "description": t["description"], "parameters": t["inputSchema"]["json"]} for t in tools
-    )
-    listed = "\n".join(json.dumps(spec, ensure_ascii=False) for spec in specs)
+    listed = "\n".join(map(_described, tools))
     how = f'{"Call one now" if forced else "To call one"}: <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>'
     return f"{system or ''}\nYour tools:\n<tools>\n{listed}\n</tools>\n{how}".strip()
 
@@ -66,7 +68,7 @@ def as_conversation(
         waiting = "" if role == "assistant" else text
     return Conversation(_instruction(system, tools, forced), past, waiting, task=task)
 
-# %% ../../nbs/agents/messages.ipynb #6000fb05
+# %% ../../nbs/agents/messages.ipynb #68a3c27c
 _CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 
 
@@ -90,22 +92,18 @@ def _blocks(reply: str, turn: int, has_tools: bool) -> Iterator[tuple[dict[str, 
     if text := (reply.partition("<tool_call>")[0] if calls else reply).strip():
         yield {}, {"text": text}
     for number, (name, arguments) in enumerate(map(_call, calls)):
-        yield (
-            {"toolUse": {"name": name, "toolUseId": f"call_{turn}_{number}"}},
-            {"toolUse": {"input": json.dumps(arguments)}},
-        )
+        start = {"name": name, "toolUseId": f"call_{turn}_{number}"}
+        yield {"toolUse": start}, {"toolUse": {"input": json.dumps(arguments)}}
 
-
+# %% ../../nbs/agents/messages.ipynb #834dc13d
 def as_events(said: Said, turn: int, has_tools: bool) -> Iterator[Any]:
     "What a Strands model streams for a reply."
     yield {"messageStart": {"role": "assistant"}}
     blocks = list(_blocks(said.text, turn, has_tools))
     for start, delta in blocks:
-        yield from (
-            {"contentBlockStart": {"start": start}},
-            {"contentBlockDelta": {"delta": delta}},
-            {"contentBlockStop": {}},
-        )
+        yield {"contentBlockStart": {"start": start}}
+        yield {"contentBlockDelta": {"delta": delta}}
+        yield {"contentBlockStop": {}}
     yield {"messageStop": {"stopReason": "tool_use" if any(start for start, _ in blocks) else "end_turn"}}
     usage = {"inputTokens": said.prompt_tokens, "outputTokens": said.reply_tokens}
     yield {"metadata": {"usage": usage | {"totalTokens": sum(usage.values())}, "metrics": {"latencyMs": 0}}}

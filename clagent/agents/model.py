@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 else:
     Model = require("strands", "agents").models.Model
 
-# %% ../../nbs/agents/model.ipynb #889e2ffb
+# %% ../../nbs/agents/model.ipynb #e41dbf9d
 class TextModel(Model):
     max_turns = 50
 
@@ -47,9 +47,8 @@ class TextModel(Model):
     async def structured_output(
         self, output_model: Any, prompt: Any, system_prompt: str | None = None, **options: Any
     ) -> AsyncGenerator[dict[str, Any], None]:
-        system = (
-            f"{system_prompt or ''}\nReply with JSON of this schema: {json.dumps(output_model.model_json_schema())}"
-        )
+        schema = json.dumps(output_model.model_json_schema())
+        system = f"{system_prompt or ''}\nReply with JSON of this schema: {schema}"
         text = (await self.reply(as_conversation(prompt, system.strip()))).text
         yield {"output": output_model.model_validate_json(text[max(0, text.find("{")) : text.rfind("}") + 1])}
 

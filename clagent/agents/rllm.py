@@ -43,7 +43,7 @@ def rllm_tasks(tag: str, split: Split = "test", count: int = 32, **settings: Any
             rows.append({"id": f"{tag}-{problem}", "question": env.reset(problem)[0], **own})
     return rows
 
-# %% ../../nbs/agents/rllm.ipynb #6c014156
+# %% ../../nbs/agents/rllm.ipynb #1fa3fbc8
 def _play(row: Mapping[str, Any], given: Any) -> Episode:
     if "clagent_task" not in row:
         raise InputError("The rollout `clagent` plays the rows that clagent.rllm_tasks gives.")
@@ -56,7 +56,7 @@ def _play(row: Mapping[str, Any], given: Any) -> Episode:
         player, seed = HostedPlayer(speaker, config, memory), derive_seed(config.seed, given.session_uid)
         return rollout(player, task, [int(row["clagent_problem"])], 1, seed, config.es_manager.format_penalty)[0]
 
-
+# %% ../../nbs/agents/rllm.ipynb #96d1979e
 class Rollout:
     "An `AgentFlow`. rLLM fills the steps in from its gateway's traces."
 

@@ -38,7 +38,7 @@ def cause_of(error: BaseException) -> BaseException:
     "The error that Strands has wrapped in `error`."
     return cause_of(inner) if (inner := getattr(error, "original_exception", None)) else error
 
-# %% ../../nbs/agents/task.ipynb #79c4bbc3
+# %% ../../nbs/agents/task.ipynb #f2ffeba0
 _Task = Mapping[str, Any]
 _Factory = Callable[[Any], Any]
 AGENTS = Registry[_Factory]("agent")
@@ -54,7 +54,7 @@ def _splits(tag: str, tasks: Sequence[_Task]) -> list[Split]:
         raise InputError(f"A task of {tag} has the split {stray[0]!r}. It has to be train, val or test.")
     return splits
 
-
+# %% ../../nbs/agents/task.ipynb #cd6c8f13
 def _matches(task: _Task, answer: str) -> float:
     return float(normalised(answer) == normalised(str(task["answer"])))
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['time_dense']
 
-# %% ../../nbs/bench/dense.ipynb #26c8f754
+# %% ../../nbs/bench/dense.ipynb #72557f28
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,19 +18,18 @@ from .plain import plain_model
 from .timing import Row, clock, summary
 from ..core.config import Config
 from ..core.records import Request, Sample
-from ..core.seeds import derive_seed
 from ..envs.task import make_tasks
 from ..policy.chat import Chat
-from ..policy.drawing import Reply, draw
+from ..policy.drawing import Reply, decide_from
 from ..policy.head import log_distribution
 from ..rl.advantages import Lesson, lessons, samples_of
 from ..rl.losses import clipped_loss
 from ..rl.player import ModelPlayer
 from ..rl.rewards import turn_rewards
-from ..rl.rollout import rollout
 from ..rl.scoring import inputs
+from ..rl.step import training_episodes
 
-# %% ../../nbs/bench/dense.ipynb #fc0fd68d
+# %% ../../nbs/bench/dense.ipynb #bf08a5e2
 def _batches(lengths: Sequence[int], size: int) -> Iterator[list[int]]:
     order = sorted(range(len(lengths)), key=lengths.__getitem__)
     return (order[start : start + size] for start in range(0, len(order), size))
@@ -59,9 +58,7 @@ class _Generator:
             place, chosen = ids.shape[1] - padded.shape[1], torch.full_like(scores, -torch.inf)
             for row, reply in enumerate(replies):
                 if place == len(reply.tokens) and not reply.done:
-                    logp = (scores[row, list(reply.allowed or ())] / reply.request.temperature).log_softmax(-1)
-                    (column,), (logprob,) = draw(logp[None], [0], [reply.rng.random()])
-                    reply.decide(column, logprob)
+                    decide_from(reply, scores[row, list(reply.allowed or ())])
                 chosen[row, end if reply.done else reply.tokens[place]] = 0
             return chosen
 
@@ -96,18 +93,17 @@ def _backward(model: Any, episodes: Sequence[Sequence[Lesson]], batch: int, conf
         loss = clipped_loss(ratios, advantages, actor.clip_ratio_low, actor.clip_ratio_high, actor.clip_ratio_c)[0]
         (loss.sum() / count).backward()
 
-# %% ../../nbs/bench/dense.ipynb #64c29039
+# %% ../../nbs/bench/dense.ipynb #114d70f9
 def time_dense(config: Config, steps: int, batch: int) -> Row:
     "With `batch` episodes in each backward pass, and eight times as many in each call of `generate`."
     (model, chat), task, rows = plain_model(config), make_tasks(config)[config.tasks[0]], []
-    size, temperature = config.es_manager.train, config.actor_rollout_ref.rollout.temperature
+    temperature = config.actor_rollout_ref.rollout.temperature
     player = ModelPlayer(_Generator(model, chat, 8 * batch), chat, config, False, temperature)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimiser = torch.optim.AdamW(weights, config.actor_rollout_ref.actor.optim.lr, fused=True)
     for step in range(1, steps + 1):
-        start, seed = clock(), derive_seed(config.seed, "train", step)
-        problems = task.draw(derive_seed(seed, "problems"), size.env_groups)
-        episodes = rollout(player, task, problems, size.group_size, seed, config.es_manager.format_penalty)
+        start = clock()
+        episodes = training_episodes(player, task, config, step)
         rewards = turn_rewards(episodes, config.agent_proxy.reward_normalization)
         _backward(model.get_base_model(), lessons(episodes, rewards, config.algorithm), batch, config)
         torch.nn.utils.clip_grad_norm_(weights, config.actor_rollout_ref.actor.optim.grad_clip)

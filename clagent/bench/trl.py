@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['time_trl']
 
-# %% ../../nbs/bench/trl.ipynb #4fcaf584
+# %% ../../nbs/bench/trl.ipynb #0af5da74
 import tempfile
 from collections.abc import Sequence
 from contextlib import closing
@@ -18,15 +18,14 @@ from .timing import Row, clock, summary
 from ..core.config import Config
 from ..core.errors import RunError, require
 from ..core.records import Request, Sample
-from ..core.seeds import derive_seed
 from ..envs.task import Task, make_tasks
 from ..policy.chat import Chat
 from ..policy.replies import opening_tag, parse_reply
 from ..rl.game import Game
 from ..rl.player import ModelPlayer
-from ..rl.rollout import rollout
+from ..rl.step import training_episodes
 
-# %% ../../nbs/bench/trl.ipynb #959ade39
+# %% ../../nbs/bench/trl.ipynb #0e069f4f
 class _Silent:
     def sample(self, requests: Sequence[Request]) -> list[Sample]:
         return [Sample(request.prompt, (), (), ()) for request in requests]
@@ -37,16 +36,15 @@ class _Silent:
 
 def _rows(config: Config, task: Task, chat: Chat, step: int) -> list[dict[str, Any]]:
     "The problems that our own `step` trains on, with their prompts."
-    seed, rows = derive_seed(config.seed, "train", step), []
-    problems = task.draw(derive_seed(seed, "problems"), config.es_manager.train.env_groups)
-    for episode in rollout(ModelPlayer(_Silent(), chat, config, True, 1.0), task, problems, 1, seed):
+    player, rows = ModelPlayer(_Silent(), chat, config, True, 1.0), []
+    for episode in training_episodes(player, task, config, step, group_size=1):
         tokens = list(sample.prompt) if (sample := episode.turns[0].sample) else []
         if chat.tokenizer(text := chat.tokenizer.decode(tokens)).input_ids != tokens:
             raise RunError("This tokenizer would give TRL other tokens than ours for the same prompt.")
         rows.append({"prompt": text, "problem": episode.problem})
     return rows
 
-# %% ../../nbs/bench/trl.ipynb #a3fa7677
+# %% ../../nbs/bench/trl.ipynb #91035dd0
 def _reward(config: Config, task: Task, problem: int, text: str) -> float:
     agent, game = config.agent_proxy, Game(task, problem, 0, 0, config.es_manager.format_penalty)
     with closing(game.env):
@@ -56,7 +54,7 @@ def _reward(config: Config, task: Task, problem: int, text: str) -> float:
         )
     return game.episode.reward
 
-
+# %% ../../nbs/bench/trl.ipynb #383d52d0
 def _arguments(config: Config, model: Any, steps: int, batch: int) -> dict[str, Any]:
     size, actor, rollout = config.es_manager.train, config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
     return {

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from clagent.policy.model import Policy
 
-# %% ../../nbs/continual/inflora.ipynb #0c17f141
+# %% ../../nbs/continual/inflora.ipynb #545b61ea
 def _read_inputs(
     policy: "Policy", samples: Sequence[Sample], tokens: int, read: Callable[[str, "Tensor"], None]
 ) -> None:
@@ -29,11 +29,12 @@ def _read_inputs(
     import torch
 
     from clagent.policy.tree import PrefixTree
+    from clagent.rl import scoring
 
     tree = PrefixTree()
     for sample in reversed(samples):
         if len(tree) < tokens:
-            tree.add(sample.prompt + sample.tokens[: sample.decisions[-1]])
+            tree.add(scoring.inputs(sample))
 
     def hook(name: str) -> Callable[[Any, tuple["Tensor", ...]], None]:
         return lambda _, inputs: read(name, torch.nn.functional.normalize(inputs[0].flatten(0, -2).float()))

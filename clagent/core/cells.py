@@ -15,8 +15,8 @@ from pathlib import Path
 from .errors import InputError
 from .files import read_text
 
-# %% ../../nbs/core/cells.ipynb #d07c3e92
-_REGISTERS = re.compile(r"\bregister_(cl_method|env)\s*\(")
+# %% ../../nbs/core/cells.ipynb #7d092896
+_REGISTERS = re.compile(r"\bregister_(cl_method|env|memory|tool|agent)\b")
 _MARKED = re.compile(r"^#\s*\|\s*exporti?\s*$", re.MULTILINE)
 
 
@@ -36,8 +36,10 @@ def _needed(source: str) -> list[ast.stmt]:
         if _REGISTERS.search(source):
             raise
         return []  # a cell in another language, or an unfinished one
-    last = max((n for n, each in enumerate(statements) if _REGISTERS.search(ast.unparse(each))), default=-1)
-    return [each for n, each in enumerate(statements) if n <= last or isinstance(each, ast.Import | ast.ImportFrom)]
+    imports = [each for each in statements if isinstance(each, ast.Import | ast.ImportFrom)]
+    places = (n for n, each in enumerate(statements) if each not in imports and _REGISTERS.search(ast.unparse(each)))
+    last = max(places, default=-1)
+    return [each for n, each in enumerate(statements) if n <= last or each in imports]
 
 # %% ../../nbs/core/cells.ipynb #bf88cb60
 def plugin_cells(path: Path) -> Iterator[tuple[int, ast.Module]]:

@@ -318,7 +318,7 @@ class Ray(Settings):
     timeout: Positive = 1800
     "Seconds to wait for the workers to start, or to finish one rollout turn or update."
 
-# %% ../../nbs/core/config.ipynb #a5fc46c5
+# %% ../../nbs/core/config.ipynb #06fcb76e
 class Config(Settings):
     "A whole run."
 
@@ -335,9 +335,11 @@ class Config(Settings):
     eval_tasks: list[str] = Field(default_factory=list)
     "Tasks that are evaluated and never trained."
     memory: str = "full"
-    "What a prompt holds: `full` history, a `window` of it, the `current` state, `replay`, `mem0`, `mem1` or `graph`."
+    "What a prompt holds: `full`, `window`, `current`, `replay`, `mem0`, `mem1`, `graph` or `replay+graph`."
     plugins: list[str] = Field(default_factory=list)
     "Python files or notebooks that register environments, methods, memories, tools and agents."
+    trust: bool = False
+    "Let a stored run that is resumed, scored or loaded execute the programs that its settings name."
     sampler: Literal["local", "vllm", "openai"] = "local"
     "What generates replies."
     learner: Literal["local", "fsdp", "verl"] = "local"

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from .errors import InputError
 
-# %% ../../nbs/core/files.ipynb #292729e5
+# %% ../../nbs/core/files.ipynb #0b3c06bb
 def existing_file(path: str | Path, max_bytes: int) -> Path:
     "`path`, once it is known to be a readable file of at most `max_bytes`."
-    path = Path(path).expanduser()
+    path = Path(os.path.expanduser(path))
     if not os.path.isfile(path):
         raise InputError(f"{path} {'is not a file' if os.path.exists(path) else 'does not exist'}.")
     if not os.access(path, os.R_OK):
@@ -57,12 +57,13 @@ def read_text(path: str | Path, max_bytes: int) -> str:
         raise InputError(f"{path} is not a text file: it holds zero bytes.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
-# %% ../../nbs/core/files.ipynb #3ef6cf4f
+# %% ../../nbs/core/files.ipynb #428133c4
 def write_text(path: Path, text: str) -> None:
     "Replace the file at `path` in one step."
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("w", encoding="utf-8", newline="\n") as file:
+        partial.unlink(missing_ok=True)  # in someone else's folder, it could be a link to any file
+        with partial.open("x", encoding="utf-8", newline="\n") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())

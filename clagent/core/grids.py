@@ -16,9 +16,10 @@ from typing import Any
 
 from .errors import InputError
 
-# %% ../../nbs/core/grids.ipynb #e90bdf9b
+# %% ../../nbs/core/grids.ipynb #3c2107c6
 MAX_ROWS, MAX_COLUMNS, MAX_CELLS = 2_000_000, 1_000, 20_000_000
 MAX_CELL_CHARS, MAX_DEPTH = 1_000_000, 50
+_WIDEST = 16_384  # a spreadsheet may pad its rows with empty cells up to here
 Row = tuple[int, list[Any]]
 
 
@@ -60,7 +61,7 @@ def shown(value: Any) -> Any:
                 return Unreadable("holds binary data")
     return str(value)
 
-# %% ../../nbs/core/grids.ipynb #97ecd183
+# %% ../../nbs/core/grids.ipynb #5d4ed6f6
 def within(place: str, amount: int, limit: int, unit: str) -> None:
     "Refuse an `amount` over its `limit`."
     if amount > limit:
@@ -71,6 +72,8 @@ def filled_rows(grid: Grid, max_bytes: int) -> Iterator[Row]:
     "The rows of `grid` that hold anything, with their scalars as text."
     cells = chars = 0
     for count, (number, values) in enumerate(grid.rows, 1):
+        if len(values) > _WIDEST:
+            raise InputError(f"{grid.place}, row {number} is over the limit of {MAX_COLUMNS:,} columns.")
         row = [value if type(value) is str else shown(value) for value in values]
         cells += len(row)
         chars += sum(len(cell) for cell in row if type(cell) is str)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['delimited_grids', 'json_values', 'json_grids']
 
-# %% ../../nbs/core/text_tables.ipynb #688b1220
+# %% ../../nbs/core/text_tables.ipynb #fee4f552
 import csv
 import json
 import re
@@ -15,9 +15,14 @@ from itertools import islice
 from typing import Any
 
 from .errors import InputError
-from .grids import MAX_CELL_CHARS, MAX_COLUMNS, MAX_DEPTH, MAX_ROWS, Grid, Row, within
+from .grids import MAX_CELL_CHARS, MAX_CELLS, MAX_COLUMNS, MAX_DEPTH, MAX_ROWS, Grid, Row, within
 
-# %% ../../nbs/core/text_tables.ipynb #1ee82e27
+# %% ../../nbs/core/text_tables.ipynb #30534725
+def _check_cells(text: str, marks: str, quoted: str, place: str) -> None:
+    if sum(map(text.count, marks)) > MAX_CELLS:
+        within(place, sum(map(re.sub(quoted, "", text).count, marks)), MAX_CELLS, "cells")
+
+# %% ../../nbs/core/text_tables.ipynb #47630dd9
 def _records(text: str, delimiter: str, **dialect: Any) -> Iterator[list[str]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARS))
     spaced = f'{delimiter} "' in text and f'{delimiter}"' not in text  # typed as: a, "b, c"
@@ -34,6 +39,7 @@ def _is_quoted(text: str) -> bool:
 
 
 def _delimited_rows(text: str, delimiter: str, place: str) -> Iterator[Row]:
+    _check_cells(text, delimiter, '"[^"]*"', place)
     quoting = csv.QUOTE_NONE if delimiter == "\t" and not _is_quoted(text) else csv.QUOTE_MINIMAL
     number = 0
     try:
@@ -61,7 +67,7 @@ def delimited_grids(text: str, place: str, usual: str = ",") -> Iterator[Grid]:
     for delimiter in delimiters:
         yield Grid(place, _delimited_rows(text, delimiter, place), delimiter=delimiter)
 
-# %% ../../nbs/core/text_tables.ipynb #d5dc56e2
+# %% ../../nbs/core/text_tables.ipynb #cbdc617a
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
@@ -85,6 +91,7 @@ _GAP = re.compile(r"[\s\ufeff]*")
 
 def json_values(text: str, place: str) -> Iterator[tuple[int, Any]]:
     "Each top-level value, with the line that it starts on."
+    _check_cells(text, ",[{", r'"(?:[^"\\]++|\\.)*+"?', place)
     decoder = json.JSONDecoder(object_pairs_hook=_object, strict=False)
     start, end, line = 0, 0, 1
     while (gap := _GAP.match(text, end)) and gap.end() < len(text):

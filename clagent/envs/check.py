@@ -5,194 +5,28 @@
 # %% auto #0
 __all__ = ['check_env']
 
-# %% ../../nbs/envs/check.ipynb #c83580af
+# %% ../../nbs/envs/check.ipynb #96f6e04b
 import copy
 import inspect
-import itertools
 import json
-import math
-import numbers
 import os
-import random
-import signal
 import subprocess
 import sys
-import threading
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import Any
 
-from ..core.errors import ClagentWarning, InputError, RunError
-from ..core.registry import load_plugins
+from ..core.errors import InputError, RunError
+from ..core.registry import PLUGIN_PREFIX, load_plugins
 from .base import Env
-from .registry import _arguments, env_factory
+from .contract import CHECKS, Make, doubt
+from .probe import Broken, Hung, Probe, expect, short, traces
+from .registry import arguments_for, env_factory
 
-# %% ../../nbs/envs/check.ipynb #86160b32
-_SECONDS = 60.0
-
-
-class _Broken(Exception):
-    "A finding."
-
-
-class _Hung(BaseException):
-    "Not an `Exception`, so that the environment's own handlers let it pass."
-
-
-@contextmanager
-def _deadline() -> Iterator[None]:
-    if not hasattr(signal, "setitimer") or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def ring(*_: object) -> None:
-        raise _Hung
-
-    handler, timer = signal.signal(signal.SIGALRM, ring), signal.setitimer(signal.ITIMER_REAL, _SECONDS)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, *timer)
-        signal.signal(signal.SIGALRM, handler)
-
-
-def _short(value: Any) -> str:
-    return text if len(text := ascii(value)) <= 80 else f"{text[:77]}..."
-
-
-def _call(env: Env, method: str, *arguments: Any) -> Any:
-    call = f"{method}({', '.join(map(_short, arguments))})"
-    try:
-        with _deadline():
-            return getattr(env, method)(*arguments)
-    except _Hung:
-        raise _Hung(f"{call} did not return within {_SECONDS:g} seconds.") from None
-    except RunError:
-        raise
-    except Exception as error:
-        raise _Broken(f"{call} raised {type(error).__name__}: {str(error)[:200]}") from error
-
-# %% ../../nbs/envs/check.ipynb #343456a0
-def _expect(holds: object, finding: str) -> None:
-    if not holds:
-        raise _Broken(finding)
-
-
-def _is_bool(value: Any) -> bool:
-    return type(value).__name__ == "bool"  # NumPy's too
-
-
-def _reset(env: Env, seed: int | None) -> str:
-    result = _call(env, "reset", seed)
-    fits = isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], str) and isinstance(result[1], dict)
-    _expect(fits, f"reset has to return (text, dict), and returned {_short(result)}.")
-    _expect(isinstance(env.instruction, str), f"instruction has to be text, not {_short(env.instruction)}.")
-    for name in ("max_actions", "max_actions_per_turn", *(["size"] if env.size is not None else [])):
-        value = getattr(env, name)
-        _expect(isinstance(value, int) and value > 0, f"{name} has to be a positive integer, not {_short(value)}.")
-    return str(result[0])
-
-
-def _texts(env: Env, method: str) -> list[str] | None:
-    "The result of `actions` or `solve`."
-    result = _call(env, method)
-    fits = isinstance(result, Sequence) and not isinstance(result, str) and all(isinstance(a, str) for a in result)
-    _expect(result is None or fits, f"{method}() has to return a list of texts or None, and returned {_short(result)}.")
-    return None if result is None else list(result)
-
-# %% ../../nbs/envs/check.ipynb #b4476c5c
-class _Step(NamedTuple):
-    observation: str
-    reward: float
-    done: bool
-    success: bool
-    valid: bool
-
-
-def _step(env: Env, action: str) -> _Step:
-    result = _call(env, "step", action)
-    fits = isinstance(result, tuple) and len(result) == 4
-    _expect(fits, "step has to return a tuple of four: (observation, reward, done, info).")
-    observation, reward, done, info = result
-    _expect(isinstance(observation, str), f"step's observation has to be text, not {type(observation).__name__}.")
-    fits = isinstance(reward, numbers.Real) and math.isfinite(reward)
-    _expect(fits, f"step's reward has to be a finite number, not {_short(reward)}.")
-    _expect(_is_bool(done), f"step's done has to be a bool, not {type(done).__name__}.")
-    _expect(isinstance(info, dict), f"step's info has to be a dict, not {type(info).__name__}.")
-    _expect("success" in info or not done, 'The last step of an episode has to set info["success"].')
-    success, valid = info.get("success", False), info.get("valid", True)
-    _expect(_is_bool(success) and _is_bool(valid), 'info["success"] and info["valid"] have to be bools.')
-    _expect(done or not success, 'info["success"] is true while done is false. A win has to end the episode.')
-    return _Step(observation, float(reward), bool(done), bool(success), bool(valid))
-
-# %% ../../nbs/envs/check.ipynb #81de2dce
-def _episode(env: Env, seed: int, steps: int | None = None, luck: int = 0) -> Iterator[Any]:
-    "All that a player sees."
-    observation, rng = _reset(env, seed), random.Random(luck)
-    yield observation, env.instruction
-    _call(env, "reseed", luck)
-    plan = iter((_texts(env, "solve") or []) if _texts(env, "actions") is None else [])
-    for _ in range(steps or min(env.max_actions, 3 if env.blocking else 50)):
-        offered = _texts(env, "actions")
-        _expect(offered != [], "actions() is empty although the episode is not over.")
-        action = rng.choice(offered) if offered else next(plan, None) or rng.choice([*observation.split(), "0", "1"])
-        step = _step(env, action)
-        yield offered, step
-        if step.done:
-            return
-        observation = step.observation
-
-
-def _seeds(env: Env, count: int, if_blocking: int) -> list[int]:
-    return [2**63 - 1, *range(if_blocking if env.blocking else count)][::-1]
-
-
-def _traces(env: Env) -> list[list[Any]]:
-    return [list(_episode(env, seed)) for seed in _seeds(env, 4, 1)]
-
-# %% ../../nbs/envs/check.ipynb #e1ecf4ae
-_Make = Callable[[], Env]
-
-
-def _repeats(make: _Make) -> None:
-    env, other = make(), make()
-    expected = _traces(env)
-    _expect(
-        _traces(other) == expected,
-        "Two instances differ on the same seed and actions. Draw the problem from random.Random(seed), "
-        "and later luck from self.rng.",
-    )
-    seed = _seeds(env, 4, 1)[0]
-    _expect(
-        list(_episode(env, seed)) == expected[0],
-        "The same seed plays differently after other episodes. reset has to clear all state.",
-    )
-    for rival in _seeds(env, 8, 0):
-        pairs = itertools.zip_longest(_episode(env, seed), _episode(other, rival, luck=1))
-        _expect(
-            [mine for mine, _ in pairs if mine is not None] == expected[0],
-            "An episode changes when another instance plays at the same time. Instances must not share state.",
-        )
-
-
-def _leaves_globals(make: _Make) -> None:
-    import numpy as np
-
-    env, saved = make(), (random.getstate(), np.random.get_state())
-    try:
-        random.seed(987_654_321)
-        np.random.seed(987_654_321)
-        _traces(env)
-        drawn = random.random(), np.random.random()
-    finally:
-        random.setstate(saved[0])
-        np.random.set_state(saved[1])
-    untouched = random.Random(987_654_321).random(), np.random.RandomState(987_654_321).random()
-    _expect(drawn == untouched, "It uses or seeds the global generator of random or NumPy, which all episodes share.")
-
-# %% ../../nbs/envs/check.ipynb #42769dce
+# %% ../../nbs/envs/check.ipynb #211849a4
+_SECONDS = 60.0  # for one call
 _REPLAYING = "_CLAGENT_REPLAYING"  # set in the other process
+_Recipe = Callable[[], Env]
 
 
 def _replay() -> None:
@@ -204,14 +38,14 @@ def _replay() -> None:
     os.environ[_REPLAYING] = "1"
     load_plugins(sys.argv[1:])
     with closing(pickle.load(sys.stdin.buffer)()) as env:  # noqa: S301  (written by `_repeats_elsewhere`)
-        print(json.dumps(_traces(env)), file=replies, flush=True)
+        print(json.dumps(traces(Probe(env, _SECONDS))), file=replies, flush=True)
 
 
-def _repeats_elsewhere(make: _Make, recipe: _Make) -> None:
+def _repeats_elsewhere(make: Make, recipe: _Recipe) -> None:
     import cloudpickle
 
-    expected = _traces(make())
-    plugins = [str(module.__file__) for name, module in sys.modules.items() if name.startswith("_clagent_plugin_")]
+    expected = traces(make())
+    plugins = [str(module.__file__) for name, module in sys.modules.items() if name.startswith(PLUGIN_PREFIX)]
     hash_seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
     try:
         child = subprocess.run(
@@ -232,96 +66,20 @@ def _repeats_elsewhere(make: _Make, recipe: _Make) -> None:
         if child.returncode:
             raise RunError(cause)
     except Exception as error:  # noqa: BLE001  (whatever keeps it from being copied or rebuilt)
-        return _warn(f"It could not be compared with another process: {str(error)[:200]}")
-    _expect(
+        return doubt(f"It could not be compared with another process: {str(error)[:200]}")
+    expect(
         json.loads(child.stdout) == json.loads(json.dumps(expected)),
         "The same seed plays differently in another process. Look for hash() of a text, or the order of a set.",
     )
 
-
-def _warn(message: str) -> None:
-    warnings.warn(f"check_env: {message}", ClagentWarning, stacklevel=2)
-
-# %% ../../nbs/envs/check.ipynb #3e007047
-_ODD = ["", "no such action", "-1", "\0\x1b[0m", " \n", "9" * 5000, "²", "1,2", "1/0", "{0} %s \\", "(" * 300, "é√🙂"]
-
-
-def _takes_any_text(make: _Make) -> None:
-    env = make()
-    for text in _ODD[:4] if env.blocking else _ODD:
-        _reset(env, 0)
-        _step(env, text)
-
-
-def _offers_valid_actions(make: _Make) -> None:
-    env = make()
-    _reset(env, None)
-    _reset(env, 0)
-    offered = _texts(env, "actions") or []
-    for action in random.Random(0).sample(offered, min(len(offered), 2 if env.blocking else 30)):
-        _reset(env, 0)
-        _expect(_step(env, action).valid, f"actions() offers {_short(action)}, which step calls invalid.")
-    for trace in [] if env.blocking else _traces(env):
-        _expect(all(step.valid for listed, step in trace[1:] if listed), "A later action on offer is invalid.")
-
-# %% ../../nbs/envs/check.ipynb #95c2f5a7
-def _follow(env: Env, seed: int, luck: int) -> list[_Step] | None:
-    _reset(env, seed)
-    _call(env, "reseed", luck)
-    if (plan := _texts(env, "solve")) is None:
-        return None
-    fits = 0 < len(plan) <= env.max_actions
-    _expect(fits, f"solve() takes {len(plan)} actions on seed {seed}, and max_actions is {env.max_actions}.")
-    steps = [_step(env, plan[0])]
-    while len(steps) < len(plan) and not steps[-1].done:
-        steps.append(_step(env, plan[len(steps)]))
-    return steps
-
-
-def _ends(make: _Make) -> None:
-    env, solved = make(), False
-    for seed in _seeds(env, 8, 1):
-        losses = set()
-        for luck in range(2 if env.blocking else 100):
-            if (steps := _follow(env, seed, luck)) is None or steps[-1].success:
-                solved |= steps is not None
-                break
-            losses.add(tuple(steps))
-        else:
-            _expect(len(losses) > 1, f"The actions of solve() do not win on seed {seed}.")
-            _warn(f"The actions of solve() never won on seed {seed}, though that may be bad luck.")
-    length = 3 if env.blocking else 500
-    if solved or any(list(_episode(env, seed, length, seed))[-1][1].done for seed in _seeds(env, 10, 1)):
-        return
-    _reset(env, 0)
-    advice = "Return done=True when it is over, and define solve() if chance cannot get there."
-    _expect(env.blocking or not _texts(env, "actions"), f"No episode ended in {length} random actions. {advice}")
-    _warn(f"No episode was seen to end. {advice}")
-
-# %% ../../nbs/envs/check.ipynb #8b4f1a84
-def _keeps_splits_apart(make: _Make) -> None:
-    env, problems = make(), set()
-    splits: dict[tuple[str, str], tuple[int, str]] = {}
-    seeds = _seeds(env, 200, 4)
-    for seed in seeds:
-        first = _reset(env, seed), env.instruction
-        identity, split = _call(env, "identify", seed), _call(env, "split", seed)
-        _expect(isinstance(identity, str), f"identify has to return text, not {type(identity).__name__}.")
-        _expect(split in ("train", "val", "test"), f"split has to return train, val or test, not {_short(split)}.")
-        earlier, its = splits.setdefault(first, (seed, split))
-        _expect(its == split, f"Seeds {earlier} and {seed} start alike, but one is in {its} and the other in {split}.")
-        problems.add(identity)
-    if len(problems) < (2 if env.blocking else 20):
-        _warn(f"{len(seeds)} seeds gave only {len(problems)} distinct problems, too few to train and test apart.")
-
-# %% ../../nbs/envs/check.ipynb #83f9fd35
-def _recipe(subject: Env | type[Env] | str, settings: dict[str, Any]) -> _Make:
+# %% ../../nbs/envs/check.ipynb #be1636cc
+def _recipe(subject: Env | type[Env] | str, settings: dict[str, Any]) -> _Recipe:
     if isinstance(subject, str):
         return env_factory(subject, **settings)
     if isinstance(subject, type) and issubclass(subject, Env):
-        cls, arguments = subject, _arguments(subject, settings, subject.__name__)
+        cls, arguments = subject, arguments_for(subject, settings, subject.__name__)
     elif not isinstance(subject, Env):
-        raise InputError(f"check_env takes a tag, a subclass of clagent.Env or an instance, not {_short(subject)}.")
+        raise InputError(f"check_env takes a tag, a subclass of clagent.Env or an instance, not {short(subject)}.")
     elif settings:
         raise InputError("An instance already has its settings. Give check_env the tag or the class with them.")
     elif getattr(subject, "config", None) is not None and len(inspect.signature(type(subject)).parameters) == 1:
@@ -330,7 +88,7 @@ def _recipe(subject: Env | type[Env] | str, settings: dict[str, Any]) -> _Make:
         return lambda: copy.deepcopy(subject)
     return lambda: cls(*arguments)
 
-# %% ../../nbs/envs/check.ipynb #b79a54aa
+# %% ../../nbs/envs/check.ipynb #47637e07
 def check_env(env: Env | type[Env] | str, /, **settings: Any) -> None:
     "Raise an `InputError` that lists where `env` (a tag, a class or an instance) breaks the contract."
     if _REPLAYING in os.environ:  # a file that checks its own environment would start processes without end
@@ -339,28 +97,27 @@ def check_env(env: Env | type[Env] | str, /, **settings: Any) -> None:
     findings: list[str] = []
     name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
 
-    def make() -> Env:
+    def make() -> Probe:
         try:
-            made = recipe()
+            made = Probe(recipe(), _SECONDS)
         except (InputError, RunError):
             raise
         except Exception as error:
-            raise _Broken(f"Making an instance raised {type(error).__name__}: {error}") from error
-        opened.callback(_call, made, "close")
+            raise Broken(f"Making an instance raised {type(error).__name__}: {error}") from error
+        opened.callback(made.call, "close")
         return made
 
-    def elsewhere(make: _Make) -> None:
+    def elsewhere(make: Make) -> None:
         if not findings:  # any other fault would show here again, under a wrong name
             _repeats_elsewhere(make, recipe)
 
-    checks = [_repeats, _leaves_globals, _takes_any_text, _offers_valid_actions, _ends, _keeps_splits_apart]
-    for check in [*checks, elsewhere]:
+    for check in [*CHECKS, elsewhere]:
         try:
             with ExitStack() as opened:
                 check(make)
-        except _Broken as finding:
+        except Broken as finding:
             findings.append(str(finding))
-        except _Hung as finding:
+        except Hung as finding:
             findings.append(str(finding))
             break
     if findings:

@@ -5,14 +5,10 @@
 # %% auto #0
 __all__ = ['CountdownConfig', 'Countdown']
 
-# %% ../../nbs/envs/countdown.ipynb #841a3017
-import operator
+# %% ../../nbs/envs/countdown.ipynb #8a58a411
 import random
 import re
-from collections.abc import Iterator
-from fractions import Fraction
 from functools import lru_cache, partial
-from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -23,106 +19,13 @@ from ..core.errors import InputError
 from ..core.schema import Settings
 from ..core.tables import Table, read_table
 from .base import Env
-from .puzzle_files import _MAX_PUZZLES, _solvable
+from .countdown_arithmetic import Numbers
+from .countdown_arithmetic import evaluate as _evaluate
+from .countdown_arithmetic import solution as _solution
+from .puzzle_files import MAX_PUZZLES, solvable
 from .registry import register_env
 
-# %% ../../nbs/envs/countdown.ipynb #23976c38
-_MAX_LENGTH, _MAX_DEPTH = 200, 20
-_Value = int | Fraction | None
-_OPERATIONS: dict[str, Any] = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": Fraction}
-
-
-def _apply(left: _Value, symbol: str, right: _Value) -> _Value:
-    return None if left is None or right is None or (symbol == "/" and not right) else _OPERATIONS[symbol](left, right)
-
-
-def _chain(tokens: list[str], depth: int, symbols: str = "+-") -> _Value:
-    "Take a sum, or a product, off the end of the reversed `tokens`."
-    value, symbol = None, ""
-    while True:
-        part = _chain(tokens, depth, "*/") if symbols == "+-" else _factor(tokens, depth)
-        value = _apply(value, symbol, part) if symbol else part
-        if tokens[-1] not in symbols:
-            return value
-        symbol = tokens.pop()
-
-
-def _factor(tokens: list[str], depth: int) -> _Value:
-    token = tokens.pop()
-    if token.isdigit():
-        return int(token)
-    if token not in "+-(" or depth == _MAX_DEPTH:
-        raise ValueError(f"expected a number, inside at most {_MAX_DEPTH} brackets and signs")
-    if token != "(":
-        return _apply(0, token, _factor(tokens, depth + 1))
-    value = _chain(tokens, depth + 1)
-    if tokens.pop() != ")":
-        raise ValueError("a bracket is not closed")
-    return value
-
-# %% ../../nbs/envs/countdown.ipynb #d1a4283c
-_SPELLINGS = str.maketrans("×xX·÷−–", "****/--")
-_ANSWER = re.compile(r"([-+*/()0-9\s]+)(?:=\s*([0-9]+)\s*)?")
-
-
-def _evaluate(text: str) -> tuple[list[int], _Value, int | None]:
-    "The numbers that `text` uses, its value, and the value that it claims after `=`. Raises a `ValueError`."
-    if len(text) > _MAX_LENGTH or not (match := _ANSWER.fullmatch(text.translate(_SPELLINGS))):
-        raise ValueError(f"use only whole numbers, + - * / and brackets, in at most {_MAX_LENGTH} characters")
-    tokens = ["$", *reversed(re.findall(r"[0-9]+|\S", match[1]))]
-    numbers = sorted(int(token) for token in tokens if token.isdigit())
-    value = _chain(tokens, 0)
-    if tokens != ["$"]:
-        raise ValueError("expected an operator")
-    return numbers, value, int(match[2]) if match[2] else None
-
-# %% ../../nbs/envs/countdown.ipynb #ca78bed6
-_Numbers = tuple[int, ...]
-
-
-def _groups(numbers: _Numbers) -> Iterator[tuple[_Numbers, _Numbers]]:
-    for count in range(1, len(numbers) // 2 + 1):
-        for chosen in combinations(range(len(numbers)), count):
-            yield tuple(numbers[i] for i in chosen), tuple(n for i, n in enumerate(numbers) if i not in chosen)
-
-
-@lru_cache(maxsize=4096)
-def _reachable(numbers: _Numbers) -> dict[_Value, str]:
-    "Every value of up to three numbers, with an expression for it."
-    found: dict[_Value, str] = {numbers[0]: str(numbers[0])} if len(numbers) == 1 else {}
-    for small, large in _groups(numbers):
-        for a, left in _reachable(small).items():
-            for b, right in _reachable(large).items():
-                for symbol in "+-*/":
-                    found.setdefault(_apply(a, symbol, b), f"({left} {symbol} {right})")
-                    found.setdefault(_apply(b, symbol, a), f"({right} {symbol} {left})")
-    found.pop(None, None)
-    return found
-
-# %% ../../nbs/envs/countdown.ipynb #b1dccb4f
-def _find(numbers: _Numbers, target: _Value) -> str | None:
-    "An expression that makes `target` of all the `numbers`, or None if there is none."
-    if len(numbers) <= 3:
-        return _reachable(numbers).get(target)
-    for small, large in _groups(numbers):
-        for a, text in _reachable(small).items():
-            if a == 0 == target:
-                return f"({text} * ({' + '.join(map(str, large))}))"
-            needs = [("{b} + {a}", target, "-", a), ("{b} - {a}", target, "+", a), ("{a} - {b}", a, "-", target)]
-            if a:
-                needs += [("{b} * {a}", target, "/", a), ("{b} / {a}", target, "*", a), ("{a} / {b}", a, "/", target)]
-            for form, x, symbol, y in needs:
-                if (needed := _apply(x, symbol, y)) is not None and (rest := _find(large, needed)):
-                    return f"({form.format(a=text, b=rest)})"
-    return None
-
-
-@lru_cache(maxsize=4096)
-def _solution(numbers: _Numbers, target: int) -> str | None:
-    found = _find(tuple(sorted(numbers)), target)
-    return found[1:-1] if found else None
-
-# %% ../../nbs/envs/countdown.ipynb #ea2b962f
+# %% ../../nbs/envs/countdown.ipynb #cd52fdfd
 _LARGEST = 10**9
 
 
@@ -133,7 +36,7 @@ class CountdownConfig(Settings):
     "The target of `numbers`, or of a file that has none."
     path: Path | None = None
     "A table of problems."
-    limit: int | None = Field(None, ge=1, le=_MAX_PUZZLES)
+    limit: int | None = Field(None, ge=1, le=MAX_PUZZLES)
     "Read only this many rows of it."
     min_count: int = Field(3, ge=2, le=6)
     "The fewest numbers in a generated problem."
@@ -158,8 +61,8 @@ class CountdownConfig(Settings):
             raise ValueError("min_count cannot exceed max_count, nor max_number max_target")
         return self
 
-# %% ../../nbs/envs/countdown.ipynb #7cf9d7d1
-_Problem = tuple[_Numbers, int]
+# %% ../../nbs/envs/countdown.ipynb #ae5a4bc7
+_Problem = tuple[Numbers, int]
 
 
 @lru_cache(maxsize=4096)
@@ -175,7 +78,7 @@ def _generate(seed: int, config: CountdownConfig) -> _Problem:
         if 1 <= values[0] <= config.max_target:
             return numbers, values[0]
 
-# %% ../../nbs/envs/countdown.ipynb #924a419c
+# %% ../../nbs/envs/countdown.ipynb #1296b691
 def _whole(value: Any) -> int:
     match = re.fullmatch(r"([0-9]{1,10})(\.0+)?", str(value).strip())
     if not match or int(match[1]) > _LARGEST:
@@ -191,7 +94,7 @@ def _row(target: int | None, row: dict[str, Any]) -> _Problem | None:
     problem = tuple(map(_whole, parts)), _whole(row["target"]) if target is None else target
     return problem if _solution(*problem) else None
 
-
+# %% ../../nbs/envs/countdown.ipynb #904f6806
 @cached(8)
 def _problems(table: Table, target: int | None, limit: int | None) -> list[_Problem]:
     if "target" in table.columns:
@@ -201,7 +104,7 @@ def _problems(table: Table, target: int | None, limit: int | None) -> list[_Prob
         if table.columns["numbers"].lower() != "puzzles":
             raise InputError(f"{table.source} has no column called target or output. Add one, or set target.")
         target = 24
-    return _solvable(table.source, table.rows, table.where, partial(_row, target), limit)
+    return solvable(table.source, table.rows, table.where, partial(_row, target), limit)
 
 
 def _listed(config: CountdownConfig) -> list[_Problem]:

@@ -25,16 +25,16 @@ if TYPE_CHECKING:
     from clagent.rdf.questions import Question
     from clagent.rdf.static import StaticGraph
 
-# %% ../../nbs/envs/graph_walk.ipynb #9d31bdb5
+# %% ../../nbs/envs/graph_walk.ipynb #197e230f
 WALK_INSTRUCTION = "Follow relations of the graph, from the question's topic to its answer."
 
 
 def in_words(step: str) -> str:
-    return f"reverse {step[1:]}".replace("_", " ") if step.startswith("^") else step.replace("_", " ")
+    return (f"reverse {step[1:]}" if step.startswith("^") else step).replace("_", " ")
 
 
 def walk_observation(question: str, path: Sequence[str], options: Sequence[str]) -> str:
-    followed = f"\nFollowed: {', '.join(map(in_words, path))}" * bool(path)
+    followed = f"\nFollowed: {', '.join(map(in_words, path))}" if path else ""
     return f"{question}{followed}\nRelations: {', '.join(map(in_words, options))}"
 
 # %% ../../nbs/envs/graph_walk.ipynb #5353cb22
@@ -67,7 +67,7 @@ def _problems(settings: _Settings, graph: "StaticGraph", *_versions: object) -> 
         raise InputError(f"No question of {settings.path or 'this length'} names a node of {settings.graph}.")
     return found
 
-# %% ../../nbs/envs/graph_walk.ipynb #893047ba
+# %% ../../nbs/envs/graph_walk.ipynb #c040f21f
 @register_env("GraphWalk")
 @register_env("GraphWalk1")
 @register_env("GraphWalk2", hops=2)
@@ -78,10 +78,10 @@ class _GraphWalk(Env):
     instruction = WALK_INSTRUCTION
 
     def __init__(self, config: _Settings) -> None:
-        from clagent.rdf import linking, paths, static  # they need the extra `graph`
+        from clagent.rdf.static import open_graph
 
         super().__init__(config)
-        self._link, self._paths, self._graph = linking.link, paths, static.open_graph(config.graph)
+        self._graph = open_graph(config.graph)
         files = (Path(os.path.expanduser(name)) for name in (config.path, config.test_path) if name)
         self._problems = _problems(config, self._graph, *(file_version(file) for file in files if file.exists()))
         self.size, self.max_actions = len(self._problems), config.hops
@@ -93,43 +93,36 @@ class _GraphWalk(Env):
         return self._problems[seed % len(self._problems)][1]
 
     def reset(self, seed: int | None = None) -> tuple[str, dict[str, Any]]:
+        from clagent.rdf.linking import link
+        from clagent.rdf.trail import Trail
+
         self._question = self._problems[(self.rng.randrange(2**31) if seed is None else seed) % len(self._problems)][0]
-        self._topics, self._path = self._link(self._graph, self._question.text).topics, list[str]()
-        self._options = self._paths.steps_from(self._graph, self._topics)
+        self._trail = Trail(self._graph, link(self._graph, self._question.text).topics)
+        self._options = self._trail.steps()
         return self.render(), {}
 
     def actions(self) -> list[str]:
         return list(map(in_words, self._options))
 
     def step(self, action: str) -> tuple[str, float, bool, dict[str, Any]]:
+        from clagent.rdf.paths import first_hits, set_f1
+
         if (step := {in_words(own).lower(): own for own in self._options}.get(action.strip().lower())) is None:
             return self.render(), 0.0, False, {"success": False, "valid": False}
-        self._path.append(step)
-        reached = self._graph.walk(self._topics, self._path)[-1]
-        if reached and len(self._path) < self.config.hops:
-            self._options = self._paths.steps_from(self._graph, reached)
+        self._trail.follow(step)
+        if self._trail.reached[-1] and len(self._trail.path) < self.config.hops:
+            self._options = self._trail.steps()
             return self.render(), 0.0, False, {"success": False, "valid": True}
-        found, gold = self._graph.ranked(reached), self._question.answers
-        info = {
-            "success": self._paths.first_hits(found, gold),
-            "valid": True,
-            "metrics": {"f1": self._paths.set_f1(found, gold)},
-        }
-        return f"Reached: {', '.join(found[:5]) or 'nothing'}", self._paths.set_f1(found, gold), True, info
+        found, gold = self._trail.names(), self._question.answers
+        f1 = set_f1(found, gold)
+        info = {"success": first_hits(found, gold), "valid": True, "metrics": {"f1": f1}}
+        return f"Reached: {', '.join(found[:5]) or 'nothing'}", f1, True, info
 
     def solve(self) -> list[str] | None:
-        paths = self._paths.walks(self._graph, self._topics, self.config.hops)
-        ends = {
-            path: self._graph.ranked(own) for path, own in paths if len(path) == self.config.hops and len(own) <= 2000
-        }
-        gold, done = self._question.answers, tuple(self._path)
-        winning = [
-            path for path, own in ends.items() if path[: len(done)] == done and self._paths.first_hits(own, gold)
-        ]
-        best = max(
-            winning, key=lambda path: (self._paths.set_f1(ends[path], gold), -"".join(path).count("^")), default=None
-        )
-        return list(map(in_words, best[len(done) :])) if best else None
+        from clagent.rdf.trail import way_on
+
+        steps = way_on(self._trail, self.config.hops, self._question.answers)
+        return None if steps is None else list(map(in_words, steps))
 
     def render(self) -> str:
-        return walk_observation(self._question.text, self._path, self._options)
+        return walk_observation(self._question.text, self._trail.path, self._options)

@@ -5,153 +5,22 @@
 # %% auto #0
 __all__ = ['SudokuConfig', 'Sudoku']
 
-# %% ../../nbs/envs/sudoku.ipynb #f22ede4a
+# %% ../../nbs/envs/sudoku.ipynb #8aad635d
 import math
-import random
-import re
-from collections.abc import Sequence
-from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ..core.cache import cached, file_version
-from ..core.errors import InputError
-from ..core.files import existing_file, read_text
 from ..core.schema import Settings
-from ..core.tables import MAX_TABLE_BYTES, Table, read_table
 from .base import Env
-from .puzzle_files import _MAX_PUZZLES, _solvable
+from .puzzle_files import MAX_PUZZLES
 from .registry import register_env
+from .sudoku_board import board_svg, board_text, read_move
+from .sudoku_files import one_puzzle, read_puzzles
+from .sudoku_solver import complete, generate_puzzle, units_of
 
-# %% ../../nbs/envs/sudoku.ipynb #06e7a38b
-@cache
-def _units(side: int) -> list[dict[str, list[int]]]:
-    "For each cell, the cells of its row, column and box."
-    box = math.isqrt(side)
-    places = [(r, c, r // box * box + c // box) for r in range(side) for c in range(side)]
-    kinds = list(enumerate(["row", "column", "box"]))
-    return [{name: [i for i, p in enumerate(places) if p[k] == at[k]] for k, name in kinds} for at in places]
-
-
-@cache
-def _rules(side: int) -> tuple[list[int], list[int]]:
-    "The rules, and for each placement those that remain possible beside it."
-    units = sorted({tuple(unit) for cell in _units(side) for unit in cell.values()})
-    rules = [[cell * side + digit for digit in range(side)] for cell in range(side**2)]
-    rules += [[cell * side + digit for cell in unit] for unit in units for digit in range(side)]
-    masks, remaining = [sum(1 << placement for placement in rule) for rule in rules], [-1] * side**3
-    for rule, mask in zip(rules, masks, strict=True):
-        for placement in rule:
-            remaining[placement] &= ~mask
-    return masks, remaining
-
-# %% ../../nbs/envs/sudoku.ipynb #6ff53900
-_MAX_GUESSES = 20_000
-
-
-def _search(chosen: int, free: int, rules: list[int], remaining: list[int], rng: random.Random | None) -> int | None:
-    "`chosen`, with placements from `free` that meet every rule."
-    stack, guesses = [(chosen, free, rules)], 0
-    while stack:
-        chosen, free, rules = stack.pop()
-        if not (rules := [rule for rule in rules if not rule & chosen]):
-            return chosen
-        options, fewest = 0, 10
-        for rule in rules:
-            if (count := (rule & free).bit_count()) < fewest:
-                options, fewest = rule & free, count
-                if count < 2:
-                    break
-        if (guesses := guesses + (fewest > 1)) > _MAX_GUESSES:
-            raise InputError(f"{_MAX_GUESSES:,} guesses did not settle whether this puzzle has a solution.")
-        branches = []
-        while options:
-            placement = options.bit_length() - 1
-            options ^= 1 << placement
-            branches.append((chosen | 1 << placement, free & remaining[placement], rules))
-        if rng:
-            rng.shuffle(branches)
-        stack += branches
-    return None
-
-# %% ../../nbs/envs/sudoku.ipynb #53febb1e
-def _complete(grid: Sequence[str], rng: random.Random | None = None, banned: int = 0) -> str | None:
-    "A solution of `grid` that has none of the `banned` placements, or None."
-    side = math.isqrt(len(grid))
-    (rules, remaining), chosen, free = _rules(side), 0, (1 << side**3) - 1 & ~banned
-    for placement in (cell * side + int(digit) - 1 for cell, digit in enumerate(grid) if digit != "0"):
-        if not free >> placement & 1:
-            return None
-        chosen, free = chosen | 1 << placement, free & remaining[placement]
-    found = _search(chosen, free, rules, remaining, rng)
-    if found is None:
-        return None
-    return "".join(str((found >> cell * side & (1 << side) - 1).bit_length()) for cell in range(side**2))
-
-# %% ../../nbs/envs/sudoku.ipynb #36933900
-@lru_cache(maxsize=8192)
-def _generate(seed: int, side: int, blanks: int) -> str:
-    rng = random.Random(seed)
-    while True:
-        grid, left = list(_complete("0" * side**2, rng) or ""), blanks
-        for cell in rng.sample(range(side**2), side**2):
-            digit, grid[cell] = grid[cell], "0"
-            if _complete(grid, banned=1 << cell * side + int(digit) - 1):
-                grid[cell] = digit
-            elif not (left := left - 1):
-                return "".join(grid)
-
-# %% ../../nbs/envs/sudoku.ipynb #ebf7e6fd
-@lru_cache(maxsize=1024)
-def _puzzle(text: str) -> str | None:
-    "The grid that `text` spells, or None if it has no solution."
-    grid = re.sub(r"[\s|,\[\]']", "", text).replace(".", "0").replace("_", "0")
-    if len(grid) not in (16, 81):
-        raise InputError(
-            f"a puzzle has 16 or 81 cells, and {text[:100]!r} has {len(grid)}. "
-            "Store it as text: a number loses its leading zeros."
-        )
-    if odd := set(grid) - set("0123456789"[: math.isqrt(len(grid)) + 1]):
-        raise InputError(f"a cell holds 1 to {math.isqrt(len(grid))}, or 0 or a dot for a blank, not {min(odd)!r}.")
-    if "0" not in grid:
-        raise InputError("this puzzle has no blank cell.")
-    return grid if _complete(grid) else None
-
-
-def _budgeted(source: str, puzzles: list[str]) -> tuple[list[str], int]:
-    "`puzzles`, and the most blanks in any."
-    if len({len(puzzle) for puzzle in puzzles}) > 1:
-        raise InputError(f"{source} mixes 4×4 and 9×9 puzzles. Give each size its own file.")
-    return puzzles, max(puzzle.count("0") for puzzle in puzzles)
-
-# %% ../../nbs/envs/sudoku.ipynb #0e377e51
-_COLUMNS = ["puzzle", "puzzles", "quizzes", "quiz", "question", "sudoku"]
-
-
-@cached(8)
-def _from_table(table: Table, limit: int | None) -> tuple[list[str], int]:
-    texts = [str(row["puzzle"]) for row in table.rows]
-    return _budgeted(table.source, _solvable(table.source, texts, table.where, _puzzle, limit))
-
-
-@cached(8)
-def _from_lines(path: Path, _version: object, limit: int | None) -> tuple[list[str], int]:
-    lines = enumerate(read_text(path, MAX_TABLE_BYTES).split("\n"), 1)
-    found = [(n, text) for n, line in lines if (text := re.split(r"[:,;#\t]", line.strip("\ufeff \t"))[0].strip())]
-    if found and found[0][1].lower() in _COLUMNS:
-        del found[0]
-    texts = [text for _, text in found]
-    return _budgeted(str(path), _solvable(str(path), texts, lambda i: f"{path}, line {found[i][0]}", _puzzle, limit))
-
-
-def _from_file(path: Path, limit: int | None) -> tuple[list[str], int]:
-    if path.suffix.lower() not in (".txt", ".sdm", "") or str(path).startswith("hf:"):
-        return _from_table(read_table(path, {"puzzle": _COLUMNS}), limit)
-    return _from_lines(path, file_version(existing_file(path, MAX_TABLE_BYTES)), limit)
-
-# %% ../../nbs/envs/sudoku.ipynb #73ecdf22
+# %% ../../nbs/envs/sudoku.ipynb #b2c1f10a
 _USUAL_BLANKS, _MOST_BLANKS = {4: 8, 9: 32}, {4: 12, 9: 56}
 
 
@@ -164,7 +33,7 @@ class SudokuConfig(Settings):
     "One fixed puzzle, row by row, with 0 or a dot for a blank."
     path: Path | None = None
     "A file of puzzles."
-    limit: int | None = Field(None, ge=1, le=_MAX_PUZZLES)
+    limit: int | None = Field(None, ge=1, le=MAX_PUZZLES)
     "Read only this many of them."
     spare_actions: int = Field(8, ge=0, le=1000)
     "The budget is the number of blanks and this many more."
@@ -194,61 +63,10 @@ class SudokuConfig(Settings):
 def _listed(config: SudokuConfig) -> tuple[list[str], int]:
     "The puzzles that `config` names, or none if they are generated, and the most blanks."
     if config.path:
-        return _from_file(config.path, config.limit)
+        return read_puzzles(config.path, config.limit)
     if config.puzzle is None:
         return [], config.blanks or _USUAL_BLANKS[config.side]
-    return _budgeted("", _solvable("Sudoku.puzzle", [config.puzzle], lambda _: "Sudoku.puzzle", _puzzle, None))
-
-# %% ../../nbs/envs/sudoku.ipynb #11ddf61d
-_ROW, _COLUMN = r"(?:row|r)[ =:]*(?P<row>[0-9])", r"(?:column|col|c)[ =:]*(?P<column>[0-9])"
-_DIGIT, _GAP = r"(?:(?:digit|value|number|d|v)[ =:]*)?(?P<digit>[0-9])", r"(?:[ ,;:=]|->)+"
-_CELLS = [rf"\(?(?P<row>[0-9]){_GAP}(?P<column>[0-9])\)?", rf"{_ROW}[ ,]*{_COLUMN}", rf"{_COLUMN}[ ,]*{_ROW}"]
-_MOVES = [
-    re.compile(rf"(?:(?:place|put|set|write|fill) )?{form}")
-    for cell in _CELLS
-    for form in (rf"{cell}{_GAP}(?:to |with )?{_DIGIT}", rf"{_DIGIT} (?:at|in|into) (?:cell )?{cell}")
-] + [re.compile(rf"(?:erase|clear) {cell}") for cell in _CELLS]
-
-
-def _move(text: str) -> tuple[int, int, int] | None:
-    "The row, column and digit that `text` names."
-    if len(text := text.strip()) <= 100:
-        text = " ".join(text.lower().split()).removesuffix(".")
-        text = text[1:-1].strip() if text[:1] + text[-1:] in ("()", "[]") else text
-        for pattern in _MOVES:
-            if match := pattern.fullmatch(text):
-                return int(match["row"]), int(match["column"]), int(match.groupdict().get("digit", 0))
-    return None
-
-# %% ../../nbs/envs/sudoku.ipynb #fc03f05f
-@lru_cache(maxsize=1024)
-def _template(puzzle: str) -> str:
-    "The board with its givens, and a field for each other cell."
-    side = math.isqrt(len(puzzle))
-    marks = [f" {{{cell}}} " if digit == "0" else f"[{digit}]" for cell, digit in enumerate(puzzle)]
-    return _frame(side, math.isqrt(side)).format(*marks)
-
-
-@cache
-def _frame(side: int, box: int) -> str:
-    heads = "   " + " ".join("".join(f" {b * box + c + 1} " for c in range(box)) for b in range(box))
-    rows = [f"{row + 1}  " + "|".join(["{}" * box] * box) for row in range(side)]
-    rule = "\n   " + "+".join(["---" * box] * box) + "\n"
-    return heads.rstrip() + "\n" + rule.join("\n".join(rows[top : top + box]) for top in range(0, side, box))
-
-
-def _picture(puzzle: str, cells: list[str], side: int) -> str:
-    box, end = math.isqrt(side), 30 * side + 2
-    parts = [f'<rect width="{end + 2}" height="{end + 2}" fill="white"/>']
-    for line in range(side + 1):
-        at, width = 30 * line + 2, 0.5 if line % box else 2
-        parts.append(f'<path d="M2 {at}H{end}M{at} 2V{end}" stroke="black" stroke-width="{width}"/>')
-    for cell, digit in enumerate(cells):
-        if digit != "0":
-            style = 'fill="royalblue"' if puzzle[cell] == "0" else 'fill="black" font-weight="bold"'
-            parts.append(f'<text x="{cell % side * 30 + 17}" y="{cell // side * 30 + 23}" {style}>{digit}</text>')
-    font = 'font-family="sans-serif" font-size="18" text-anchor="middle"'
-    return f'<svg width="{end + 2}" height="{end + 2}" {font}>{"".join(parts)}</svg>'
+    return one_puzzle(config.puzzle)
 
 # %% ../../nbs/envs/sudoku.ipynb #88d11988
 def _instruction(side: int) -> str:
@@ -259,7 +77,7 @@ def _instruction(side: int) -> str:
         "You may overwrite your own digits, or erase one with the digit 0."
     )
 
-# %% ../../nbs/envs/sudoku.ipynb #02a2bc78
+# %% ../../nbs/envs/sudoku.ipynb #509f0893
 @register_env("Sudoku")
 @register_env("Sudoku9x9")
 @register_env("Sudoku4x4", side=4)
@@ -278,7 +96,7 @@ class Sudoku(Env):
         self.puzzle, self._cells = "0" * side**2, ["0"] * side**2
 
     def identify(self, seed: int) -> str:
-        return self._listed[seed % self.size] if self.size else _generate(seed, self.side, self._most_blanks)
+        return self._listed[seed % self.size] if self.size else generate_puzzle(seed, self.side, self._most_blanks)
 
     def reset(self, seed: int | None = None) -> tuple[str, dict[str, Any]]:
         self.puzzle = self.identify(self.rng.getrandbits(63) if seed is None else seed)
@@ -286,7 +104,7 @@ class Sudoku(Env):
         return self.render(), {}
 
     def step(self, action: str) -> tuple[str, float, bool, dict[str, Any]]:
-        move, side, before = _move(action), self.side, self._cells.count("0")
+        move, side, before = read_move(action), self.side, self._cells.count("0")
         if not before:
             return self.render(), 0.0, True, {"success": True, "valid": False}
         if move is None or min(move[:2]) < 1 or max(move) > side:
@@ -302,7 +120,7 @@ class Sudoku(Env):
         if self.puzzle[cell] != "0":
             return "Refused: that cell is fixed.\n"
         if digit not in ("0", self._cells[cell]):
-            for name, unit in _units(self.side)[cell].items():
+            for name, unit in units_of(self.side)[cell].items():
                 if digit in [self._cells[other] for other in unit]:
                     return f"Refused: that {name} already has a {digit}.\n"
         self._cells[cell] = digit
@@ -317,13 +135,13 @@ class Sudoku(Env):
         return [place + digit for place, now in open_cells for digit in digits if digit != now]
 
     def solve(self) -> list[str] | None:
-        solution = _complete(self._cells) or _complete(self.puzzle) or ""
+        solution = complete(self._cells) or complete(self.puzzle) or ""
         wrong = [cell for cell, digit in enumerate(solution) if self._cells[cell] != digit]
         erasures = [self._spell(cell, "0") for cell in wrong if self._cells[cell] != "0"]
         return erasures + [self._spell(cell, solution[cell]) for cell in wrong]
 
     def render(self) -> str:
-        return _template(self.puzzle).format(*self._cells).replace("0", ".")
+        return board_text(self.puzzle, self._cells)
 
     def _repr_html_(self) -> str:
-        return _picture(self.puzzle, self._cells, self.side)
+        return board_svg(self.puzzle, self._cells, self.side)

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Answer', 'GraphAgent']
 
-# %% ../../nbs/graph/agent.ipynb #1a5924b3
-from collections.abc import Callable, Sequence
+# %% ../../nbs/graph/agent.ipynb #f3849c97
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,21 +15,25 @@ from typing import TYPE_CHECKING, Any
 from ..core.config import Config
 from ..core.errors import InputError, printable
 from .controller import Controller
-from .inquiry import ACTIONS, Inquiry, World
+from .inquiry import Inquiry, World
 from .planner import Planner
 from .scoring import play
+from .subgraph import subgraph_figure
 from .transforms import make_graph_env
-from .view import subgraph_figure
 from ..memory.facts import Facts, Triple
 from ..rdf.linking import MAX_QUESTION_CHARS
 from ..rdf.paths import Steps
 from ..rdf.questions import Question
 from ..rdf.static import open_graph
+from ..rdf.trail import evidence
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/graph/agent.ipynb #e13de4d0
+# %% ../../nbs/graph/agent.ipynb #285f03b2
+_SHOWN = 50  # values, and triples
+
+
 @dataclass(frozen=True)
 class Answer:
     values: list[str]  # the best supported first
@@ -44,33 +48,37 @@ class Answer:
         return subgraph_figure(self.triples, self.topic, self.values)
 
     def __repr__(self) -> str:
-        shown = ", ".join(self.values[:50]) + f" and {len(self.values) - 50} more" * (len(self.values) > 50)
+        more = f" and {len(self.values) - _SHOWN} more" if len(self.values) > _SHOWN else ""
+        shown = ", ".join(self.values[:_SHOWN]) + more
         lines = [shown or "I do not know.", *self.notices, f"Actions: {', '.join(self.actions)}", *self.queries]
         return printable("\n".join([*lines, *(" | ".join(triple) for triple in self.triples)]))
 
+# %% ../../nbs/graph/agent.ipynb #f83edb1e
+def _notices(inquiry: Inquiry, topic: str) -> Iterator[str]:
+    yield from inquiry.notices
+    yield from (f"Tool: {call.tool}({call.argument})" for call in inquiry.calls if call.worked)
+    if inquiry.recalled:
+        yield "Remembered from an earlier question."
+    if len(inquiry.topics) > 1:
+        yield f"{topic} may be any of {len(inquiry.topics)} nodes."
+    if not (inquiry.topics or inquiry.calls):
+        yield "No node of the graph is named. Mark it [like this]."
+    if (program := inquiry.attempt.program) and not inquiry.world.planner.is_familiar(inquiry.linked.wording):
+        yield f"No training question was worded like this, and it may be misread as: {', '.join(program)}"
+    if inquiry.answer is None:
+        yield "The agent ran out of actions."
+
 
 def _answer(inquiry: Inquiry) -> Answer:
-    topic = inquiry.world.graph.label(inquiry.topics[0]) if inquiry.topics else ""
-    notices = [*inquiry.notices, *(f"Tool: {name}({argument})" for name, argument, worked in inquiry.calls if worked)]
-    notices += ["Remembered from an earlier question."] * bool(inquiry.recalled)
-    notices += [f"{topic} may be any of {len(inquiry.topics)} nodes."] * (len(inquiry.topics) > 1)
-    notices += ["No node of the graph is named. Mark it [like this]."] * (not (inquiry.topics or inquiry.calls))
-    if inquiry.program and not inquiry.world.planner.is_familiar(inquiry.linked.wording):
-        notices.append(
-            f"No training question was worded like this, and it may be misread as: {', '.join(inquiry.program)}"
-        )
-    notices += ["The agent ran out of actions."] * (inquiry.answer is None)
-    actions = [ACTIONS[action] for action in inquiry.actions]
-    return Answer(
-        inquiry.answer or inquiry.values,
-        topic,
-        [] if inquiry.recalled else inquiry.queries,
-        inquiry.evidence(),
-        actions,
-        notices,
-    )
+    attempt, topic = inquiry.attempt, inquiry.world.graph.label(inquiry.topics[0]) if inquiry.topics else ""
+    if inquiry.recalled:
+        queries, triples = [], [fact.triple for fact in inquiry.recalled[:_SHOWN]]
+    else:
+        queries, triples = attempt.queries, evidence(attempt.trail, _SHOWN)
+    values = inquiry.answer or attempt.values
+    return Answer(values, topic, queries, triples, inquiry.actions, list(_notices(inquiry, topic)))
 
-# %% ../../nbs/graph/agent.ipynb #d80cb3fe
+# %% ../../nbs/graph/agent.ipynb #9fb523a8
 class GraphAgent:
     "An agent that knows `programs`, and keeps its facts in `folder`."
 
@@ -96,15 +104,12 @@ class GraphAgent:
         self.world.facts.restore([])
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            f"planner.{name}": own for name, own in self.world.planner.state_dict().items()
-        } | self.controller.tensors()
+        return self.world.planner.state_dict(prefix="planner.") | self.controller.tensors()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        planner = self.world.planner
         try:
-            self.world.planner.load_state_dict(
-                {name: state[f"planner.{name}"] for name in self.world.planner.state_dict()}
-            )
+            planner.load_state_dict({name: state[f"planner.{name}"] for name in planner.state_dict()})
             self.controller.load(state)
         except (KeyError, RuntimeError) as error:
             raise InputError(f"The checkpoint does not fit kg.embedder: {str(error)[:200]}") from None

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Controller']
 
-# %% ../../nbs/graph/controller.ipynb #49209103
+# %% ../../nbs/graph/controller.ipynb #4755b727
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
@@ -15,34 +15,66 @@ from typing import Any
 import torch
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
+from torch.distributions import Categorical
 from torchrl import collectors
 from torchrl.modules import ProbabilisticActor, ValueOperator
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
+from .env import GraphContext
 from .inquiry import ACTIONS
 from .transforms import Conversation, ToolCalls
 
-# %% ../../nbs/graph/controller.ipynb #133d888d
+# %% ../../nbs/graph/controller.ipynb #2e17de53
 _OPTIONAL = {own.key: own.size for own in (ToolCalls, Conversation)}
 _KEYS = ["question", "graph_context", *_OPTIONAL]
+_HIDDEN, _CONTEXT_GAIN = 64, 3  # the few numbers of the context are not to be lost beside the embedding
 
 
 class _Network(nn.Module):
     def __init__(self, width: int, outputs: int) -> None:
         super().__init__()
-        inputs = width + 11 + sum(_OPTIONAL.values())
-        self.layers = nn.Sequential(
-            nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs)
-        )
+        inputs = width + len(GraphContext._fields) + sum(_OPTIONAL.values())
+        hidden = nn.Linear(inputs, _HIDDEN), nn.Tanh(), nn.Linear(_HIDDEN, _HIDDEN), nn.Tanh()
+        self.layers = nn.Sequential(*hidden, nn.Linear(_HIDDEN, outputs))
 
     def forward(self, question: Tensor, graph: Tensor, *others: Tensor | None) -> Tensor:
         sizes = zip(others or [None] * len(_OPTIONAL), _OPTIONAL.values(), strict=True)
         filled = [graph.new_zeros(*graph.shape[:-1], size) if own is None else own for own, size in sizes]
-        result: Tensor = self.layers(torch.cat([question, 3 * torch.cat([graph, *filled], -1)], -1))
+        result: Tensor = self.layers(torch.cat([question, _CONTEXT_GAIN * torch.cat([graph, *filled], -1)], -1))
         return result
 
-# %% ../../nbs/graph/controller.ipynb #21b398a1
+# %% ../../nbs/graph/controller.ipynb #77e103ea
+_GAMMA, _LAMBDA = 0.99, 0.8
+
+
+def _collect(env: Any, actor: Any, critic: Any, frames: int) -> Any:
+    "`frames` actions, with their advantages."
+    collector = getattr(collectors, "Collector", None) or collectors.SyncDataCollector  # its name in older versions
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The env passed to Collector is missing")  # what a recurrent policy needs
+        (batch,) = collector(env, actor, frames_per_batch=frames, total_frames=frames, trust_policy=True)
+    with torch.no_grad():
+        return GAE(gamma=_GAMMA, lmbda=_LAMBDA, value_network=critic, deactivate_vmap=True)(batch).reshape(-1)
+
+# %% ../../nbs/graph/controller.ipynb #f6cd4277
+def _moments(optimiser: torch.optim.Optimizer) -> dict[str, Tensor]:
+    state = optimiser.state_dict()["state"]
+    return {f"adam.{place}.{key}": value for place, own in state.items() for key, value in own.items()}
+
+
+def _load_moments(optimiser: torch.optim.Optimizer, tensors: Mapping[str, Tensor]) -> None:
+    state: dict[int, dict[str, Tensor]] = defaultdict(dict)
+    for name, value in tensors.items():
+        if name.startswith("adam."):
+            _, place, key = name.split(".")
+            state[int(place)][key] = value
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": dict(state)})
+
+# %% ../../nbs/graph/controller.ipynb #31d7088f
+_EPOCHS, _MINIBATCHES, _ENTROPY, _MAX_GRAD_NORM = 4, 4, 0.1, 1.0
+
+
 class Controller(nn.Module):
     def __init__(self, width: int, lr: float) -> None:
         super().__init__()
@@ -55,43 +87,23 @@ class Controller(nn.Module):
 
     def step(self, env: Any, frames: int) -> dict[str, float]:
         "Collect `frames` actions in `env`, and learn from them."
-        logits = TensorDictModule(self.actor, _KEYS, ["logits"])
-        actor = ProbabilisticActor(
-            logits, ["logits"], distribution_class=torch.distributions.Categorical, return_log_prob=True
-        )
-        critic, kind = (
-            ValueOperator(self.critic, _KEYS),
-            getattr(collectors, "Collector", None) or collectors.SyncDataCollector,
-        )
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The env passed to Collector is missing")  # what a recurrent policy needs
-            (batch,) = kind(env, actor, frames_per_batch=frames, total_frames=frames, trust_policy=True)
-        with torch.no_grad():
-            batch = GAE(gamma=0.99, lmbda=0.8, value_network=critic, deactivate_vmap=True)(batch).reshape(-1)
-        loss, rows = (
-            ClipPPOLoss(actor, critic, entropy_coeff=0.1, normalize_advantage=True, functional=False),
-            defaultdict(list),
-        )
-        for part in (own for _ in range(4) for own in torch.randperm(frames).chunk(4)):
+        logits, critic = TensorDictModule(self.actor, _KEYS, ["logits"]), ValueOperator(self.critic, _KEYS)
+        actor = ProbabilisticActor(logits, ["logits"], distribution_class=Categorical, return_log_prob=True)
+        batch, rows = _collect(env, actor, critic, frames), defaultdict(list)
+        loss = ClipPPOLoss(actor, critic, entropy_coeff=_ENTROPY, normalize_advantage=True, functional=False)
+        for part in (own for _ in range(_EPOCHS) for own in torch.randperm(frames).chunk(_MINIBATCHES)):
             found = loss(batch[part])
             self._optimiser.zero_grad()
             (found["loss_objective"] + found["loss_critic"] + found["loss_entropy"]).backward()
-            rows["grad_norm"].append(nn.utils.clip_grad_norm_(self.parameters(), 1.0).item())
+            rows["grad_norm"].append(nn.utils.clip_grad_norm_(self.parameters(), _MAX_GRAD_NORM).item())
             self._optimiser.step()
             for name in "loss_objective", "loss_critic", "entropy", "clip_fraction":
                 rows[name].append(found[name].mean().item())
         return {f"actor/{name}": fmean(values) for name, values in rows.items()}
 
     def tensors(self) -> dict[str, Tensor]:
-        "The weights and Adam's moments."
-        moments = self._optimiser.state_dict()["state"]
-        return dict(self.state_dict()) | {
-            f"adam.{n}.{key}": value for n, own in moments.items() for key, value in own.items()
-        }
+        return dict(self.state_dict()) | _moments(self._optimiser)
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
-        moments: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        for name in filter(lambda name: name.startswith("adam."), tensors):
-            moments[int(name.split(".")[1])][name.split(".")[2]] = tensors[name]
         self.load_state_dict({name: tensors[name] for name in self.state_dict()})
-        self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": dict(moments)})
+        _load_moments(self._optimiser, tensors)

@@ -5,42 +5,53 @@
 # %% auto #0
 __all__ = ['reward_parts', 'weighted']
 
-# %% ../../nbs/graph/reward.ipynb #8236ff87
+# %% ../../nbs/graph/reward.ipynb #40996818
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from typing import Any
 
-from ..core.embedding import embed
 from ..core.graph_config import RewardWeights
-from .inquiry import Inquiry
+from .attempt import hops_done
+from .inquiry import Inquiry, known_facts
+from .planner import vector
+from .programs import hops_of
 from ..rdf.paths import set_f1
 
-# %% ../../nbs/graph/reward.ipynb #54a8250c
-@lru_cache(maxsize=50_000)
-def _vector(embedder: str, text: str) -> Any:
-    return embed(embedder, [text])[0]
+# %% ../../nbs/graph/reward.ipynb #3a9f5e1a
+_EMBEDDED_CHARS = 200
 
 
 def _semantic(embedder: str, question: str, answer: Sequence[str], gold: Sequence[str]) -> float:
-    "How much of the way from the question to the gold answer `answer` has come, less for each answer too many."
-    asked, given, wanted = (_vector(embedder, ", ".join(texts)[:200]) for texts in ([question], answer, gold))
+    texts = (", ".join(own)[:_EMBEDDED_CHARS] for own in ([question], answer, gold))
+    asked, given, wanted = (vector(embedder, text).numpy() for text in texts)
     floor = float(asked @ wanted)
     return min(1.0, max(0.0, float(given @ wanted) - floor) / max(1e-6, 1 - floor)) * min(1, len(gold) / len(answer))
 
+# %% ../../nbs/graph/reward.ipynb #4d139163
+def _progress(inquiry: Inquiry) -> float:
+    if inquiry.recalled:
+        return 1.0
+    if known_facts(inquiry) and not inquiry.stored:
+        return 0.0
+    best = inquiry.likeliest
+    needs_plan = len(best) > 1
+    done = hops_done(inquiry.attempt, best) + (needs_plan and inquiry.planned)
+    return done / max(1, len(hops_of(best)) + needs_plan)
 
+# %% ../../nbs/graph/reward.ipynb #7c118218
 def reward_parts(inquiry: Inquiry, gold: Sequence[str], embedder: str | None) -> dict[str, float]:
     "What `inquiry` has earned so far, by part. A step's reward is the change in these."
-    answer, calls = inquiry.answer or [], [call[:2] for call in inquiry.calls]
-    right, close = set_f1(answer, gold), 0.0
+    answer, calls = inquiry.answer or [], inquiry.calls
+    right, close, gain = set_f1(answer, gold), 0.0, 0.0
     if answer and embedder:
         close = 1.0 if right == 1 else _semantic(embedder, inquiry.text, answer, gold)
-    new = inquiry.stored and inquiry.answer is not None
+    if inquiry.stored and inquiry.answer is not None:
+        gain = 1.0 if set_f1(inquiry.stored, gold) == 1 else -1.0
+    repeated_calls = len(calls) - len({(call.tool, call.argument) for call in calls})
     return {
         "correctness": right,
         "semantic": close,
-        "tool_success": right * any(call[2] for call in inquiry.calls) - (len(calls) - len(set(calls))),
-        "knowledge_gain": (1.0 if set_f1(inquiry.stored, gold) == 1 else -1.0) * bool(new) - max(0, inquiry.stores - 1),
-        "progress": 1.0 if inquiry.recalled else 0.0 if inquiry.known and not inquiry.stored else inquiry.furthest,
+        "tool_success": right * any(call.worked for call in calls) - repeated_calls,
+        "knowledge_gain": gain - max(0, inquiry.actions.count("store") - 1),
+        "progress": _progress(inquiry),
         "step_cost": -len(inquiry.actions),
     }
 

@@ -5,44 +5,47 @@
 # %% auto #0
 __all__ = ['walk_stage', 'sparql_stage']
 
-# %% ../../nbs/graph/stages.ipynb #189aa013
+# %% ../../nbs/graph/stages.ipynb #34bd918d
 import re
 from collections.abc import Callable, Sequence
 
 from ..core.graph_config import Kg
 from ..core.records import Speaker
 from ..envs.graph_walk import WALK_INSTRUCTION, in_words, walk_observation
+from .actions import NO_RELATION_LEFT
 from .inquiry import Inquiry, QueryStage
-from ..rdf.files import ox
-from ..rdf.paths import steps_from
+from ..rdf.names import ox
 from ..rdf.sparql import QueryError, run_query
 
-# %% ../../nbs/graph/stages.ipynb #6cde9720
+# %% ../../nbs/graph/stages.ipynb #44102960
 def walk_stage(choose: Callable[[str, str, Sequence[str]], str]) -> QueryStage:
     "`choose` picks one of some actions, given an instruction and an observation."
 
-    def query(inquiry: Inquiry, step: str | None) -> str:
-        options = {in_words(own): own for own in steps_from(inquiry.world.graph, inquiry.trail[-1])}
-        if not (step and options):
-            return "There is no relation left to follow."
-        observation = walk_observation(inquiry.text, inquiry.path, list(options.values()))
-        return inquiry.follow(options[choose(WALK_INSTRUCTION, observation, list(options))])
+    def query(inquiry: Inquiry) -> str:
+        attempt = inquiry.attempt
+        options = {in_words(step): step for step in attempt.trail.steps()}
+        if not (attempt.hops_left and options):
+            return NO_RELATION_LEFT
+        observation = walk_observation(inquiry.text, attempt.trail.path, list(options.values()))
+        return attempt.follow(options[choose(WALK_INSTRUCTION, observation, list(options))])
 
     return query
 
-# %% ../../nbs/graph/stages.ipynb #9c834f45
+# %% ../../nbs/graph/stages.ipynb #b878cd11
+_LISTED, _FAILED = 40, "The query failed"
+
+
 def _prompt(inquiry: Inquiry) -> list[tuple[str, str]]:
-    schema = inquiry.world.graph.schema()
-    listed = (
-        f"{kind.title()}: {' '.join(f'<{iri}>' for iri in sorted(own, key=own.__getitem__)[-40:])}"
-        for kind, own in schema.items()
-    )
-    system = "\n".join(["Reply with one SPARQL SELECT query whose first variable is the answer.", *listed])
-    errors = [text for _, text in inquiry.messages if text.startswith("The query failed")][-1:]
-    topics = f"{inquiry.linked.name} is {' or '.join(map(str, inquiry.topics))}." * bool(inquiry.topics)
-    return [("system", system), ("user", "\n".join(filter(None, [inquiry.text, topics, *inquiry.queries, *errors])))]
+    system = ["Reply with one SPARQL SELECT query whose first variable is the answer."]
+    for kind, counts in inquiry.world.graph.schema().items():
+        commonest = sorted(counts, key=counts.__getitem__)[-_LISTED:]
+        system.append(f"{kind.title()}: {' '.join(f'<{iri}>' for iri in commonest)}")
+    topics = f"{inquiry.linked.name} is {' or '.join(map(str, inquiry.topics))}." if inquiry.topics else ""
+    errors = [text for _, text in inquiry.messages if text.startswith(_FAILED)]
+    user = filter(None, [inquiry.text, topics, *inquiry.attempt.queries, *errors[-1:]])
+    return [("system", "\n".join(system)), ("user", "\n".join(user))]
 
-
+# %% ../../nbs/graph/stages.ipynb #241192bb
 def _name(inquiry: Inquiry, cell: str) -> str:
     try:
         node = ox.NamedNode(cell)
@@ -52,16 +55,16 @@ def _name(inquiry: Inquiry, cell: str) -> str:
 
 
 def sparql_stage(speaker: Speaker, kg: Kg) -> QueryStage:
-    def query(inquiry: Inquiry, step: str | None) -> str:
-        reply = speaker(_prompt(inquiry), len(inquiry.actions)).text
-        inquiry.queries = [
-            text := (found[1] if (found := re.search(r"```(?:sparql)?(.*?)```", reply, re.S | re.I)) else reply).strip()
-        ]
+    def query(inquiry: Inquiry) -> str:
+        attempt, reply = inquiry.attempt, speaker(_prompt(inquiry), len(inquiry.actions)).text
+        fenced = re.search(r"```(?:sparql)?(.*?)```", reply, re.S | re.I)
+        text = (fenced[1] if fenced else reply).strip()
+        attempt.queries = [text]
         try:
             rows, cut = run_query(inquiry.world.graph, text, kg.sparql_seconds, kg.sparql_rows)
         except QueryError as error:
-            return f"The query failed: {error}"
-        inquiry.conclude(list(dict.fromkeys(_name(inquiry, next(iter(own.values()))) for own in rows if own)))
-        return f"The query gives {len(rows)} rows{', and more were cut off' * cut}: {', '.join(inquiry.values[:5])}"
+            return f"{_FAILED}: {error}"
+        attempt.conclude(list(dict.fromkeys(_name(inquiry, next(iter(own.values()))) for own in rows if own)))
+        return f"The query gives {len(rows)} rows{', and more were cut off' * cut}: {', '.join(attempt.values[:5])}"
 
     return query

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Triple', 'Fact', 'Facts']
 
-# %% ../../nbs/memory/facts.ipynb #04d3bed4
+# %% ../../nbs/memory/facts.ipynb #61482010
 import heapq
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,22 +36,17 @@ class Fact:
     def triple(self) -> Triple:
         return self.subject, self.relation, self.object
 
-# %% ../../nbs/memory/facts.ipynb #bcfa8c35
-class Facts:
-    "The facts in `folder`, or in no file. The clock `step` is the owner's to advance."
+# %% ../../nbs/memory/facts.ipynb #6e7daacc
+_Change = dict[str, Any]
 
-    def __init__(self, settings: GraphMemory, folder: Path | None = None) -> None:
-        self.settings, self.step, self.version, self._lines = settings, 0, 0, 0
+
+class _Indexed:
+    def __init__(self) -> None:
+        self.step, self.version = 0, 0  # the clock is the owner's to advance; the version counts changes
         self.all: dict[Triple, Fact] = {}
         self._about: dict[str, dict[Triple, Fact]] = defaultdict(dict)
-        self._journal = Journal(folder / "graph" / "facts.jsonl") if folder else None
-        try:
-            self.restore(self._journal.read() if self._journal else [])
-        except BaseException:
-            self.close()
-            raise
 
-    def _apply(self, change: dict[str, Any]) -> None:
+    def _apply(self, change: _Change) -> None:
         self.step, self.version = int(change["step"]), self.version + 1
         for fact in (Fact(*row) for row in change.get("put", ())):
             self.all[fact.triple] = self._about[fact.subject][fact.triple] = fact
@@ -60,20 +55,8 @@ class Facts:
             if not self._about[triple[0]]:
                 del self._about[triple[0]]
 
-    def _change(self, put: Iterable[Fact] = (), drop: Iterable[Triple] = ()) -> None:
-        change = {"step": self.step, "put": list(map(astuple, put)), "drop": list(drop)}
-        if change["put"] or change["drop"]:
-            if self._journal:
-                self._journal.append([change])
-            self._apply(change)
-            if (lines := self._lines + 1) > 1000 + len(self.all) and self._journal:
-                self._journal.rewrite(self.state())
-                lines = 0
-            self._lines = lines
-
-    def importance(self, fact: Fact) -> float:
-        "As a logarithm to the base 2, which does not underflow."
-        return math.log2(1 + fact.uses) - (self.step - fact.used) / self.settings.half_life
+    def _as_changes(self) -> list[_Change]:
+        return [{"step": self.step, "put": list(map(astuple, self.all.values()))}]
 
     def about(self, subject: str) -> list[Fact]:
         return list(self._about.get(subject, {}).values())
@@ -81,51 +64,84 @@ class Facts:
     def from_source(self, source: str) -> list[Fact]:
         return [fact for fact in self.all.values() if fact.source == source]
 
-    def store(self, triples: Iterable[Triple], source: str) -> int:
-        "Returns how many were new. Those of one source and subject are one answer, and are pruned together."
-        new = [Fact(*own, source, self.step, self.step) for own in dict.fromkeys(triples) if own not in self.all]
-        if len(new) > self.settings.capacity:
-            return 0
-        weakest = heapq.nsmallest(
-            max(0, len(self.all) + len(new) - self.settings.capacity), self.all.values(), key=self.importance
-        )
-        lost = (
-            own
-            for fact in weakest
-            for own in self.about(fact.subject)
-            if own is fact or own.source == fact.source != ""
-        )
-        self._change(new, dict.fromkeys(fact.triple for fact in lost))
-        return len(new)
+# %% ../../nbs/memory/facts.ipynb #940fe60c
+_SPARE_LINES = 1000  # beyond one for each fact
 
-    def use(self, facts: Sequence[Fact]) -> None:
-        kept = (self.all[fact.triple] for fact in facts if fact.triple in self.all)
-        self._change(Fact(*own.triple, own.source, own.stored, self.step, own.uses + 1) for own in kept)
 
-    def drop(self, facts: Iterable[Fact]) -> None:
-        self._change(drop=dict.fromkeys(fact.triple for fact in facts if fact.triple in self.all))
+class _Journalled(_Indexed):
+    def __init__(self, folder: Path | None) -> None:
+        super().__init__()
+        self._journal, self._lines = Journal(folder / "graph" / "facts.jsonl") if folder else None, 0
+        try:
+            self.restore(self._journal.read() if self._journal else [])
+        except BaseException:
+            self.close()
+            raise
 
-    def state(self) -> list[dict[str, Any]]:
-        return [{"step": self.step, "put": list(map(astuple, self.all.values()))}]
+    def _change(self, put: Iterable[Fact] = (), drop: Iterable[Triple] = ()) -> None:
+        change = {"step": self.step, "put": list(map(astuple, put)), "drop": list(dict.fromkeys(drop))}
+        if not (change["put"] or change["drop"]):
+            return
+        if self._journal:
+            self._journal.append([change])
+            self._lines += 1
+        self._apply(change)
+        if self._lines > _SPARE_LINES + len(self.all):
+            self._rewrite()
 
-    def restore(self, changes: Iterable[dict[str, Any]]) -> None:
+    def _rewrite(self) -> None:
+        if self._journal:
+            self._journal.rewrite(self._as_changes())
+        self._lines = 0
+
+    def restore(self, changes: Iterable[_Change]) -> None:
+        "Hold what `changes` make of an empty graph."
         self.step, self.version, self.all, self._about = 0, self.version + 1, {}, defaultdict(dict)
         try:
             for change in changes:
                 self._apply(change)
         except (KeyError, TypeError, ValueError) as error:
-            raise InputError(
-                f"{self._journal.path if self._journal else 'A graph'} has a damaged fact: {error!r}"
-            ) from None
-        if self._journal:
-            self._journal.rewrite(self.state())
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"graph": self.state()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.restore(state.get("graph", []))
+            place = self._journal.path if self._journal else "A graph"
+            raise InputError(f"{place} has a damaged fact: {error!r}") from None
+        self._rewrite()
 
     def close(self) -> None:
         if self._journal:
             self._journal.close()
+
+# %% ../../nbs/memory/facts.ipynb #713310e9
+class Facts(_Journalled):
+    "The facts in `folder`, or in no file."
+
+    def __init__(self, settings: GraphMemory, folder: Path | None = None) -> None:
+        super().__init__(folder)
+        self.settings = settings
+
+    def importance(self, fact: Fact) -> float:
+        "As a logarithm to the base 2, which does not underflow."
+        return math.log2(1 + fact.uses) - (self.step - fact.used) / self.settings.half_life
+
+    def _same_answer(self, fact: Fact) -> list[Fact]:
+        return [own for own in self.about(fact.subject) if own.source == fact.source] if fact.source else [fact]
+
+    def store(self, triples: Iterable[Triple], source: str) -> int:
+        "Returns how many were new."
+        new = [Fact(*own, source, self.step, self.step) for own in dict.fromkeys(triples) if own not in self.all]
+        if (room := self.settings.capacity - len(new)) < 0:
+            return 0
+        weakest = heapq.nsmallest(max(0, len(self.all) - room), self.all.values(), key=self.importance)
+        self._change(new, (own.triple for fact in weakest for own in self._same_answer(fact)))
+        return len(new)
+
+    def use(self, facts: Sequence[Fact]) -> None:
+        kept = (self.all[fact.triple] for fact in facts if fact.triple in self.all)
+        self._change(replace(own, used=self.step, uses=own.uses + 1) for own in kept)
+
+    def drop(self, facts: Iterable[Fact]) -> None:
+        self._change(drop=(fact.triple for fact in facts if fact.triple in self.all))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"graph": self._as_changes()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.restore(state.get("graph", []))

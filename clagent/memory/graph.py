@@ -18,9 +18,12 @@ from ..core.records import Episode, Turn
 from .context import MEMORIES, Memory, note, register_memory
 from .facts import Fact, Facts, Triple
 
-# %% ../../nbs/memory/graph.ipynb #571dcbad
+# %% ../../nbs/memory/graph.ipynb #cbdc5d30
+_WON_BY, _PART_CHARS = "won by", 500
+
+
 def _short(text: str) -> str:
-    return " ".join(text.split())[:500]
+    return " ".join(text.split())[:_PART_CHARS]
 
 
 def _stated(text: str) -> Iterator[Triple]:
@@ -34,91 +37,96 @@ def _triples(episode: Episode) -> Iterator[Triple]:
     for turn in episode.turns:
         yield from _stated(turn.observation)
         if turn.actions and (episode.success or not episode.task):
-            yield _short(turn.observation), "won by" if episode.task else "answered by", _short(", ".join(turn.actions))
+            yield _short(turn.observation), _WON_BY if episode.task else "answered by", _short(", ".join(turn.actions))
 
+# %% ../../nbs/memory/graph.ipynb #f29e0438
+def _learn(facts: Facts, episodes: Sequence[Episode]) -> None:
+    best_first = sorted(episodes, key=lambda episode: -episode.reward)
+    found, decided = Counter((own.task, triple) for own in best_first for triple in _triples(own)), set[str]()
+    for (task, triple), _ in found.most_common():
+        subject, relation, _ = triple
+        if relation == _WON_BY:
+            if subject in decided:
+                continue
+            decided.add(subject)
+            facts.drop(own for own in facts.about(subject) if own.relation == _WON_BY and own.triple != triple)
+        facts.store([triple], f"{task or 'a conversation'}, step {facts.step}")
 
+# %% ../../nbs/memory/graph.ipynb #c68d0dd8
 def _words(text: str) -> list[str]:
     return list(dict.fromkeys(re.findall(r"\w+", text.casefold())))
 
-# %% ../../nbs/memory/graph.ipynb #03a24892
+
+class _Search:
+    def __init__(self, facts: Facts) -> None:
+        self.facts, self._version, self._holders = facts, -1, dict[str, list[Triple]]()
+
+    def _scores(self, text: str) -> dict[Triple, float]:
+        if self._version != self.facts.version:
+            self._version, self._holders = self.facts.version, defaultdict(list)
+            for triple in self.facts.all:
+                for word in _words(triple[0]):
+                    self._holders[word].append(triple)
+        scores: dict[Triple, float] = defaultdict(float)
+        for holders in filter(None, map(self._holders.get, _words(text))):
+            rarity = math.log(1 + len(self.facts.all) / len(holders)) ** 2
+            for triple in holders:
+                scores[triple] += rarity / math.sqrt(triple[0].count(" ") + 1)
+        return scores
+
+    def nearest(self, text: str) -> list[Fact]:
+        "The `top_k` best, and as many one hop further."
+        facts, scores, limit = self.facts, self._scores(text), self.facts.settings.top_k
+        best = sorted(scores, key=lambda own: (-round(scores[own], 9), -facts.importance(facts.all[own])))[:limit]
+        further = [fact.triple for triple in best for fact in facts.about(triple[2])]
+        return [facts.all[triple] for triple in dict.fromkeys([*best, *further[:limit]])]
+
+# %% ../../nbs/memory/graph.ipynb #06873795
 @register_memory("graph")
 class _Graph(Memory):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._context, self._lock = MEMORIES[config.graph.context](config), threading.RLock()
-        self._opened: Facts | None = None
-        self._indexed, self._index = -1, dict[str, list[Triple]]()
+        self._opened: _Search | None = None
 
     @property
-    def _facts(self) -> Facts:
-        self._opened = self._opened or Facts(self.config.graph, self.folder)
+    def _search(self) -> _Search:
+        self._opened = self._opened or _Search(Facts(self.config.graph, self.folder))
         return self._opened
-
-    def _nearest(self, observation: str) -> list[Fact]:
-        facts, limit = self._facts, self.config.graph.top_k
-        if self._indexed != facts.version:
-            self._indexed, self._index = facts.version, defaultdict(list)
-            for triple in facts.all:
-                for word in _words(triple[0]):
-                    self._index[word].append(triple)
-        scores: dict[Triple, float] = defaultdict(float)
-        for holders in filter(None, map(self._index.get, _words(observation))):
-            for triple in holders:
-                scores[triple] += math.log(1 + len(facts.all) / len(holders)) ** 2 / math.sqrt(triple[0].count(" ") + 1)
-        best = sorted(scores, key=lambda own: (-round(scores[own], 9), -facts.importance(facts.all[own])))[:limit]
-        further = [fact.triple for triple in best for fact in facts.about(triple[2])]
-        return [facts.all[triple] for triple in dict.fromkeys([*best, *further[:limit]])]
 
     def recall(self, past: Sequence[Turn], observation: str) -> Sequence[Turn]:
         with self._lock:
-            known = [note(f"Known: {' | '.join(fact.triple)}") for fact in reversed(self._nearest(observation))]
+            nearest = self._search.nearest(observation)
+        known = (note(f"Known: {' | '.join(fact.triple)}") for fact in reversed(nearest))
         return [*known, *self._context.recall(past, observation)]
 
     def update(self, episodes: Sequence[Episode]) -> bool:
+        seen = dict.fromkeys(turn.observation for own in episodes if own.success for turn in own.turns)
         with self._lock:
-            facts, seen = (
-                self._facts,
-                dict.fromkeys(turn.observation for own in episodes if own.success for turn in own.turns),
-            )
-            shown = {fact.triple: fact for observation in seen for fact in self._nearest(observation)}
+            facts, shown = self._search.facts, {own.triple: own for text in seen for own in self._search.nearest(text)}
             facts.step += 1
             facts.use(list(shown.values()))
-            found = Counter(
-                (own.task, triple) for own in sorted(episodes, key=lambda e: -e.reward) for triple in _triples(own)
-            )
-            decided = set[str]()
-            for (task, triple), _ in found.most_common():
-                if triple[1] == "won by":
-                    if triple[0] in decided:
-                        continue
-                    decided.add(triple[0])
-                    facts.drop(
-                        own for own in facts.about(triple[0]) if own.relation == "won by" and own.triple != triple
-                    )
-                facts.store([triple], f"{task or 'a conversation'}, step {facts.step}")
+            _learn(facts, episodes)
         return False
 
     def read(self, sections: Sequence[Sequence[str]]) -> Sequence[Turn]:
         with self._lock:
             for number, lines in enumerate(sections, 1):
-                said = (
-                    own
-                    for line in lines
-                    for own in list(_stated(line)) or [(_short(line), "stands in", f"part {number}")]
-                )
-                self._facts.store(said, f"part {number}")
+                part = f"part {number}"
+                said = (own for line in lines for own in list(_stated(line)) or [(_short(line), "stands in", part)])
+                self._search.facts.store(said, part)
         return []
 
     def metrics(self) -> dict[str, float]:
-        return {"train/facts": len(self._facts.all)}
+        return {"train/facts": len(self._search.facts.all)}
 
     def state_dict(self) -> dict[str, Any]:
-        return self._facts.state_dict()
+        return self._search.facts.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._facts.load_state_dict(state)
+        self._search.facts.load_state_dict(state)
 
     def close(self) -> None:
         if self._opened:
-            self._opened.close()
-        self._opened, self._indexed = None, -1
+            self._opened.facts.close()
+        self._opened = None

@@ -5,32 +5,26 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/memory/mem0.ipynb #77fdff1d
-import base64
-import hashlib
+# %% ../../nbs/memory/mem0.ipynb #17f3608f
 import json
-import re
-import tempfile
 import threading
-import uuid
 import warnings
-from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
-from itertools import islice
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..core.config import Config
 from ..core.errors import ClagentWarning, ContextFull, InputError, check_installed
 from ..core.records import Episode, Turn
 from .context import MEMORIES, Memory, note, register_memory
-from .journal import Journal
-from .mem0_store import Mem0Store, own_sections
+from .mem0_journal import Remembered
+from .mem0_store import own_sections
 
-# %% ../../nbs/memory/mem0.ipynb #e063ab2d
+# %% ../../nbs/memory/mem0.ipynb #ba1ac811
+_LINE_CHARS = 2000
+
+
 def _line(text: str) -> str:
-    return " ".join(text.encode(errors="replace").decode().split())[:2000]
+    return " ".join(text.encode(errors="replace").decode().split())[:_LINE_CHARS]
 
 
 def _texts(episodes: Sequence[Episode]) -> Iterator[str]:
@@ -51,18 +45,10 @@ def _facts(reply: str) -> str:
         warnings.warn(notice, ClagentWarning, stacklevel=1)
         return '{"memory": []}'
 
-# %% ../../nbs/memory/mem0.ipynb #6e328e2f
-def _record(text: str, vector: Iterable[float]) -> dict[str, Any]:
-    return {"text": text, "vector": base64.b64encode(array("f", vector).tobytes()).decode()}
+# %% ../../nbs/memory/mem0.ipynb #7f28b8e3
+_EXTRACTION_LINES, _EXTRACTION_TOKENS = 4, 512  # read at a time, and written at most
 
 
-def _vectors(records: Iterable[dict[str, Any]], path: Path) -> dict[str, list[float]]:
-    try:
-        return {own["text"]: array("f", base64.b64decode(own["vector"])).tolist() for own in records if "text" in own}
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path} has a damaged memory.") from None
-
-# %% ../../nbs/memory/mem0.ipynb #22b165c6
 @register_memory("mem0")
 class _Mem0(Memory):
     def __init__(self, config: Config) -> None:
@@ -70,84 +56,43 @@ class _Mem0(Memory):
         self._settings, self._context = config.mem0, MEMORIES[config.mem0.context](config)
         check_installed("mem0", "mem0")
         own_sections(self._settings)
-        self._store: Mem0Store | None = None
-        self._records: list[dict[str, Any]] = []
-        self._recalled, self._lock, self._held = dict[str, list[str]](), threading.RLock(), ExitStack()
+        self._kept: Remembered | None = None
+        self._lock = threading.RLock()
 
-    def _open(self, records: list[dict[str, Any]] | None = None) -> Mem0Store:
-        "The store, holding `records`, or else what its folder has."
-        if self._store is not None:
-            return self._store
-        with ExitStack() as held:
-            user = self._settings.user_id
-            name = re.sub(r"\W", "_", user)[:40] + "_" + hashlib.sha256(ascii(user).encode()).hexdigest()[:8]
-            folder = Path(self.folder or held.enter_context(tempfile.TemporaryDirectory()), "mem0", name)
-            self._journal = held.enter_context(closing(Journal(folder / "memories.jsonl")))
-            head, *found = self._journal.read() or [{"scope": uuid.uuid4().hex}]
-            store = held.enter_context(
-                closing(Mem0Store(self._settings, folder, str(head.get("scope")), self._extract))
-            )
-            self._records = list(found if records is None else records)
-            if self._embedder() != next(
-                (own["embedder"] for own in self._records if "embedder" in own), self._embedder()
-            ):
-                raise InputError(f"The memories in {folder} were embedded by another model. Name it, or a new folder.")
-            self._records = self._records or [{"embedder": self._embedder()}]
-            self._journal.rewrite([head, *self._records])
-            store.restore(_vectors(self._records, self._journal.path))
-            if self.folder is None:
-                held.callback(store.restore, {})  # in the user's own vector store, nothing would find these again
-            self._store, self._held = store, held.pop_all()
-        return store
-
-    def _embedder(self) -> str:
-        own = own_sections(self._settings).get("embedder")
-        return (
-            str(own.get("config", {}).get("model") or own.get("provider"))
-            if own
-            else Path(self._settings.embedder).name
-        )
+    def _open(self, records: list[dict[str, Any]] | None = None) -> Remembered:
+        self._kept = self._kept or Remembered(self._settings, self.folder, self._extract, records)
+        return self._kept
 
     def _extract(self, messages: list[dict[str, str]], **_: Any) -> str:
         try:
-            return _facts(self.speaker([(one["role"], one["content"]) for one in messages], max_tokens=512).text)
+            said = self.speaker([(one["role"], one["content"]) for one in messages], max_tokens=_EXTRACTION_TOKENS)
         except ContextFull as error:
             raise InputError(f"mem0.infer needs a context of about 10,000 tokens. {error}") from None
-
-    def _add(self, texts: Iterable[str], limit: int | None = None) -> None:
-        with self._lock:
-            store, known = self._open(), {own.get("text") or own.get("source") for own in self._records}
-            for text in islice((text for text in dict.fromkeys(texts) if text and text not in known), limit):
-                new = [_record(*memory) for memory in store.add(text).items()] + [
-                    {"source": text}
-                ] * self._settings.infer
-                self._journal.append(new)
-                self._records += new
-                self._recalled.clear()
+        return _facts(said.text)
 
     def recall(self, past: Sequence[Turn], observation: str) -> Sequence[Turn]:
         with self._lock:
-            if (query := _line(observation)) not in self._recalled:
-                self._recalled[query] = self._open().search(query) if query else []
-            found = self._recalled[query]
+            found = self._open().search(query) if (query := _line(observation)) else []
         return [*(note(f"Remembered: {text}") for text in reversed(found)), *self._context.recall(past, observation)]
 
     def update(self, episodes: Sequence[Episode]) -> bool:
-        self._add(_texts(episodes), self._settings.max_writes)
+        with self._lock:
+            self._open().add(_texts(episodes), self._settings.max_writes)
         return False
 
     def read(self, sections: Sequence[Sequence[str]]) -> Sequence[Turn]:
-        size = 4 if self._settings.infer else 1
-        self._add(_line(" ".join(own[at : at + size])) for own in sections for at in range(0, len(own), size))
+        size = _EXTRACTION_LINES if self._settings.infer else 1
+        passages = (" ".join(own[at : at + size]) for own in sections for at in range(0, len(own), size))
+        with self._lock:
+            self._open().add(map(_line, passages))
         return []
 
     def metrics(self) -> dict[str, float]:
-        return {"train/memories": sum("text" in own for own in self._records)}
+        return {"train/memories": sum("text" in own for own in self._kept.records) if self._kept else 0}
 
     def state_dict(self) -> dict[str, Any]:
         with self._lock:
-            self._open()
-            return {"mem0": list(self._records)}
+            return {"mem0": list(self._open().records)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         with self._lock:
@@ -156,6 +101,6 @@ class _Mem0(Memory):
 
     def close(self) -> None:
         with self._lock:
-            self._store = None
-            self._recalled.clear()
-            self._held.close()
+            kept, self._kept = self._kept, None
+            if kept:
+                kept.close()

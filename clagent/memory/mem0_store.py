@@ -24,7 +24,7 @@ from ..core.embedding import loading_options, no_progress_bar
 from ..core.errors import InputError, RunError, require, unknown
 from ..core.yaml import read_yaml
 
-# %% ../../nbs/memory/mem0_store.ipynb #13e985c5
+# %% ../../nbs/memory/mem0_store.ipynb #8173e5d7
 _SECTIONS = "vector_store", "llm", "embedder", "reranker", "history_db_path", "version", "custom_instructions"
 
 
@@ -37,7 +37,7 @@ def own_sections(settings: Mem0) -> dict[str, Any]:
         raise InputError(f"{settings.config} sets trust_remote_code. clagent runs no code that comes with a model.")
     return sections
 
-
+# %% ../../nbs/memory/mem0_store.ipynb #47db8391
 def _library(folder: Path) -> ModuleType:
     had = "MEM0_DIR" in os.environ
     os.environ.setdefault("MEM0_DIR", str(folder))  # importing mem0 makes this folder
@@ -48,7 +48,7 @@ def _library(folder: Path) -> ModuleType:
         if not had:
             del os.environ["MEM0_DIR"]
 
-# %% ../../nbs/memory/mem0_store.ipynb #a46b8ed3
+
 def _start(settings: Mem0, sections: dict[str, Any], folder: Path) -> Any:
     library, name = _library(folder), os.path.expanduser(settings.embedder)
     embedder = {"provider": "huggingface", "config": {"model": name, "model_kwargs": loading_options(name)}}
@@ -61,7 +61,7 @@ def _start(settings: Mem0, sections: dict[str, Any], folder: Path) -> Any:
         config["vector_store"] = {"provider": "qdrant", "config": options}
     return library.Memory.from_config(config)
 
-
+# %% ../../nbs/memory/mem0_store.ipynb #9814be8c
 @contextmanager
 def _failing(kind: type[Exception], action: str) -> Iterator[None]:
     try:
@@ -71,28 +71,28 @@ def _failing(kind: type[Exception], action: str) -> Iterator[None]:
             raise ours[0] from None
         raise kind(f"mem0 cannot {action}: {type(error).__name__}: {error}") from error
 
-# %% ../../nbs/memory/mem0_store.ipynb #726e87fa
+# %% ../../nbs/memory/mem0_store.ipynb #5da903d1
+_LISTED = 10_000  # memories at a time
+
+
 class Mem0Store:
     "The memories of `settings.user_id` in the run `scope`. `extract` is the language model, unless the user names one."
 
     def __init__(self, settings: Mem0, folder: Path, scope: str, extract: Callable[..., str]) -> None:
         sections, self._settings = own_sections(settings), settings
         self._ids = {"user_id": settings.user_id, "run_id": scope}
-        self.private = "vector_store" not in sections
+        self._private = "vector_store" not in sections
         if (folder / "qdrant").exists():
             shutil.rmtree(folder / "qdrant")
-        with (
-            _failing(InputError, "start"),
-            no_progress_bar(),
-            warnings.catch_warnings(action="ignore", category=FutureWarning),
-        ):
+        quietly = warnings.catch_warnings(action="ignore", category=FutureWarning)
+        with _failing(InputError, "start"), no_progress_bar(), quietly:
             self._mem0 = _start(settings, sections, folder)
         if "llm" not in sections:
             self._mem0.llm = SimpleNamespace(generate_response=extract)
         embedder, store = self._mem0.embedding_model, self._mem0.vector_store
         embedder.embed = lru_cache(maxsize=1024)(embedder.embed)
         embedder.embed_batch = lambda texts, action="add": [embedder.embed(text, action) for text in texts]
-        if self.private:
+        if self._private:
             search = store.search
             store.search = lambda query, vectors, top_k=5, filters=None: search(query, vectors, top_k)
 
@@ -109,19 +109,19 @@ class Mem0Store:
             found = self._mem0.search(query, top_k=self._settings.top_k, filters=filters, rerank=True)["results"]
         return [one["memory"] for one in found]
 
+    def _listed(self) -> dict[str, str]:
+        "The texts of this run's first memories, by their ids."
+        return {one["id"]: one["memory"] for one in self._mem0.get_all(filters=self._ids, top_k=_LISTED)["results"]}
+
     def restore(self, memories: Mapping[str, list[float]]) -> None:
         "Make this run's memories exactly these."
         with _failing(RunError, "restore its memories"):
-            listed = [] if self.private else self._mem0.get_all(filters=self._ids, top_k=10_000)["results"]
-            while extra := [one["id"] for one in listed if one["memory"] not in memories]:
+            listed = {} if self._private else self._listed()
+            while extra := [key for key, text in listed.items() if text not in memories]:
                 for key in extra:
                     self._mem0.delete(key)
-                listed = [
-                    one
-                    for one in self._mem0.get_all(filters=self._ids, top_k=10_000)["results"]
-                    if one["id"] not in extra
-                ]
-            held = {one["memory"] for one in listed}
+                listed = {key: text for key, text in self._listed().items() if key not in extra}
+            held = set(listed.values())
             if texts := [text for text in memories if text not in held]:
                 keys = [str(uuid.uuid5(uuid.NAMESPACE_OID, repr((self._ids, text)))) for text in texts]
                 payloads = [{"data": t, "hash": hashlib.md5(t.encode()).hexdigest(), **self._ids} for t in texts]

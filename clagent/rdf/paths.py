@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['Steps', 'set_f1', 'first_hits', 'steps_from', 'walks', 'best_paths']
 
-# %% ../../nbs/rdf/paths.ipynb #e86b5d7d
+# %% ../../nbs/rdf/paths.ipynb #bb29f8dc
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from decimal import Context, Decimal
 from functools import lru_cache
 
-from .static import Node, Reached, StaticGraph, folded
+from .names import Node, folded
+from .static import Reached, StaticGraph
 
 # %% ../../nbs/rdf/paths.ipynb #ec716f98
 @lru_cache(maxsize=200_000)
@@ -32,9 +33,10 @@ def first_hits(found: Sequence[str], gold: Iterable[str]) -> bool:
     "Hits@1."
     return bool(found) and _key(found[0]) in map(_key, gold)
 
-# %% ../../nbs/rdf/paths.ipynb #0769416c
+# %% ../../nbs/rdf/paths.ipynb #c8db38f7
 Steps = tuple[str, ...]
 _WIDEST = 300
+_EXCESS = 20  # a path that reaches this many nodes for each answer, and this many more, is not scored
 
 
 def steps_from(graph: StaticGraph, reached: Iterable[Node]) -> list[str]:
@@ -57,7 +59,7 @@ def walks(
         ]
         yield from level
 
-
+# %% ../../nbs/rdf/paths.ipynb #ab3fe65d
 def best_paths(
     graph: StaticGraph, topics: Sequence[Node], answers: Sequence[str], hops: int
 ) -> tuple[float, list[Steps]]:
@@ -67,7 +69,7 @@ def best_paths(
     scores = {
         path: set_f1(map(graph.label, reached), answers)
         for path, reached in (walks(graph, topics, hops, last) if gold else ())
-        if len(reached) <= 20 * len(answers) + 20 and not gold.isdisjoint(reached)
+        if len(reached) <= _EXCESS * (len(answers) + 1) and not gold.isdisjoint(reached)
     }
     best = max(scores.values(), default=0.0)
     return best, [path for path, score in scores.items() if score == best > 0]

@@ -5,23 +5,25 @@
 # %% auto #0
 __all__ = ['Question', 'read_questions', 'asked', 'geography_questions']
 
-# %% ../../nbs/rdf/questions.ipynb #00e355f2
+# %% ../../nbs/rdf/questions.ipynb #7783fa22
 import random
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice, product
 from pathlib import Path
 
 from ..core.errors import InputError
 from ..core.files import read_text
 from ..core.grids import shown
 from ..core.tables import MAX_TABLE_BYTES, read_table
-from .files import unquoted
+from .columns import unquoted
 from .linking import MAX_QUESTION_CHARS, link
-from .static import Node, StaticGraph
+from .static import StaticGraph
+from .trail import Trail
 
-# %% ../../nbs/rdf/questions.ipynb #d2ebbd34
+# %% ../../nbs/rdf/questions.ipynb #c7309c66
 @dataclass(frozen=True)
 class Question:
     text: str
@@ -30,7 +32,8 @@ class Question:
     hint: str = ""  # what its asker says when asked which one is meant
     hops: int = 0  # of a generated question, for GraphWalk to sort it by
 
-
+# %% ../../nbs/rdf/questions.ipynb #b2df3ace
+_COLUMN_NAME = re.compile(r"(?i)(\w*_)?(q|questions?|query|prompt|answers?)(_\w*)?")
 _ROLES = {
     "question": ["question", "questions", "question_text", "query", "prompt", "q"],
     "answer": ["answers", "answer", "expected_answer", "expected", "a"],
@@ -41,12 +44,8 @@ def _cells(path: str) -> Iterator[tuple[str, object, object, object]]:
     if Path(path).suffix.lower() in (".tsv", ".txt", ".tab"):
         lines = enumerate(read_text(path, MAX_TABLE_BYTES).split("\n"), 1)
         rows = [(number, list(map(unquoted, line.split("\t")))) for number, line in lines if line.strip()]
-        named = (
-            re.fullmatch(r"(?i)(\w*_)?(q|questions?|query|prompt|answers?)(_\w*)?", cell)
-            for _, row in rows[:3]
-            for cell in row
-        )
-        if rows and len(rows[0][1]) > 1 and not any(named):
+        has_header = any(_COLUMN_NAME.fullmatch(cell) for _, row in rows[:3] for cell in row)
+        if rows and len(rows[0][1]) > 1 and not has_header:
             return ((f"{path}, line {number}", row[0], "".join(row[1:2]), "") for number, row in rows)
     table = read_table(path, _ROLES, optional={"hint": ["hint", "clarification"]})
     return ((table.where(index), row["question"], row["answer"], row["hint"]) for index, row in enumerate(table.rows))
@@ -62,7 +61,7 @@ def read_questions(path: str) -> list[Question]:
         found.append(Question(text.strip(), answers, Path(path).stem, str(hint)))
     return found
 
-# %% ../../nbs/rdf/questions.ipynb #44323540
+# %% ../../nbs/rdf/questions.ipynb #b2e9a6fb
 _WORDINGS = {
     "country": "Which country is {} in?|{} is a city in which country?|What country does {} belong to?",
     "time_zone": "What time zone is {} in?|Which time zone does {} use?|Name the time zone of {}.",
@@ -82,35 +81,36 @@ _WORDINGS = {
     "What is the population of the capital city of the country that {} is in?",
 }
 
-
-def asked(graph: StaticGraph, wordings: str, path: Sequence[str], count: int) -> Iterator[tuple[str, Node, list[str]]]:
-    "Up to `count` questions with their topics and answers."
+# %% ../../nbs/rdf/questions.ipynb #e6e292c9
+def _asked(graph: StaticGraph, wordings: str, path: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
     rng, relation = random.Random(wordings), graph.relations[path[0]]
     topics = sorted({quad.subject for quad in graph.store.quads_for_pattern(None, relation, None)}, key=str)
     for topic in rng.sample(topics, len(topics)):
-        text, answers = (
-            rng.choice(wordings.split("|")).replace("{}", graph.label(topic)),
-            graph.ranked(graph.walk([topic], path)[-1]),
-        )
-        if answers and topic in link(graph, text).topics and (count := count - 1) >= 0:
-            yield text, topic, answers
-        if count <= 0:
-            return
+        text = rng.choice(wordings.split("|")).replace("{}", graph.label(topic))
+        if (answers := Trail(graph, [topic], path).names()) and topic in link(graph, text).topics:
+            yield text, answers
 
-# %% ../../nbs/rdf/questions.ipynb #5bdb904e
-def _shared(graph: StaticGraph) -> Iterator[Question]:
+
+def asked(graph: StaticGraph, wordings: str, path: Sequence[str], count: int) -> list[tuple[str, list[str]]]:
+    "Up to `count` questions with their answers, the same ones every time."
+    return list(islice(_asked(graph, wordings, path), count))
+
+# %% ../../nbs/rdf/questions.ipynb #d3adf5ec
+_PER_PATH = 150
+
+
+def _ambiguous(graph: StaticGraph) -> Iterator[Question]:
     for nodes in graph.by_name.values():
-        cities = [node for node in nodes if "time_zone" in graph.steps_at(node)]
-        for path in ("country", "time_zone", "country continent", "country capital") if len(cities) > 1 else ():
-            for city in cities:
-                text = (
-                    random.Random(f"{city}{path}").choice(_WORDINGS[path].split("|")).replace("{}", graph.label(city))
-                )
-                topics = link(graph, text).topics
-                own, every = (graph.ranked(graph.walk(start, path.split())[-1]) for start in ([city], topics))
-                if own and own != every and city in topics:
-                    people = graph.label(graph.neighbours(city, "population")[0])
-                    yield Question(text, tuple(own), "ambiguous", f"The one where {people} people live.")
+        if len(cities := [node for node in nodes if "time_zone" in graph.steps_at(node)]) < 2:
+            continue
+        for path, city in product(("country", "time_zone", "country continent", "country capital"), cities):
+            wording = random.Random(f"{city}{path}").choice(_WORDINGS[path].split("|"))
+            text = wording.replace("{}", graph.label(city))
+            topics = link(graph, text).topics
+            own, every = (Trail(graph, start, path.split()).names() for start in ([city], topics))
+            if own and own != every and city in topics:
+                people = graph.label(graph.neighbours(city, "population")[0])
+                yield Question(text, tuple(own), "ambiguous", f"The one where {people} people live.")
 
 
 @lru_cache(maxsize=1)
@@ -118,7 +118,7 @@ def geography_questions(graph: StaticGraph) -> tuple[Question, ...]:
     found = [
         Question(text, tuple(answers), "multi-hop" if " " in path else "direct", hops=len(path.split()))
         for path, wordings in _WORDINGS.items()
-        for text, _, answers in asked(graph, wordings, path.split(), 150)
+        for text, answers in asked(graph, wordings, path.split(), _PER_PATH)
         if len(link(graph, text).topics) == 1
     ]
-    return (*found, *_shared(graph))
+    return (*found, *_ambiguous(graph))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['QueryError', 'Rows', 'run_query']
 
-# %% ../../nbs/rdf/sparql.ipynb #7d329807
+# %% ../../nbs/rdf/sparql.ipynb #9be3ccbd
 import re
 import secrets
 from functools import lru_cache
@@ -13,22 +13,14 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from ..core.worker import Worker
-from .files import BASE, ENTITY, RELATION, ox
-from .static import StaticGraph, local_name, open_graph
+from .files import BASE
+from .names import ENTITY, RDFS, RELATION, local_name, ox
+from .static import StaticGraph, open_graph
 
-# %% ../../nbs/rdf/sparql.ipynb #3a675601
-class QueryError(Exception):
-    "Why a query gave no rows. Its author can correct it."
-
-
-class Rows(NamedTuple):
-    rows: list[dict[str, str]]
-    cut: bool  # there were more
-
-
+# %% ../../nbs/rdf/sparql.ipynb #b68b75bc
 _XSD = "http://www.w3.org/2001/XMLSchema#"
 _PREFIXES = {"e": ENTITY, "r": RELATION, "xsd": _XSD, "owl": "http://www.w3.org/2002/07/owl#"}
-_PREFIXES |= {"rdf": "http://www.w3.org/1999/02/22-rdf-syntax-ns#", "rdfs": "http://www.w3.org/2000/01/rdf-schema#"}
+_PREFIXES |= {"rdf": "http://www.w3.org/1999/02/22-rdf-syntax-ns#", "rdfs": RDFS}
 
 
 def _integer(term: Any) -> Any:
@@ -36,28 +28,30 @@ def _integer(term: Any) -> Any:
 
 
 def _query(store: Any, text: str) -> Any:
-    casts: Any = {ox.NamedNode(_XSD + name): _integer for name in ("int", "long")}  # common, though not standard
+    casts = {ox.NamedNode(_XSD + name): _integer for name in ("int", "long")}
     return store.query(text, base_iri=BASE, prefixes=_PREFIXES, custom_functions=casts)
 
-# %% ../../nbs/rdf/sparql.ipynb #c0928102
+# %% ../../nbs/rdf/sparql.ipynb #bf7c903c
+class QueryError(Exception):
+    "Why a query gave no rows. Its author can correct it."
+
+
+def _letter(escape: re.Match[str]) -> str:
+    letter = chr(int(escape[1] or escape[2], 16))
+    return letter if letter.isascii() and letter.isalpha() else escape[0]
+
+
 def _check(text: str) -> None:
-    plain = re.sub(
-        r"\\u([0-9a-fA-F]{4})|\\U0000([0-9a-fA-F]{4})", lambda code: _letter(code[0], code[1] or code[2]), text
-    )
+    plain = re.sub(r"\\u([0-9a-fA-F]{4})|\\U0000([0-9a-fA-F]{4})", _letter, text)
     misspelt = re.sub("(?i)(?<=ser)(?=vice)", f"x{secrets.token_hex(8)}", plain)
     try:
         _query(ox.Store(), misspelt)
     except SyntaxError as error:
         hint = " SERVICE is not allowed." if re.search(r"(?i)(?<![?$:/\w])service\b(?!:\w*\s*[.;])", plain) else ""
-        raise QueryError(
-            f"Only a valid SELECT, ASK, CONSTRUCT or DESCRIBE can be run.{hint} {str(error)[:300]}"
-        ) from None
+        message = f"Only a valid SELECT, ASK, CONSTRUCT or DESCRIBE can be run.{hint} {str(error)[:300]}"
+        raise QueryError(message) from None
 
-
-def _letter(escape: str, code: str) -> str:
-    return letter if (letter := chr(int(code, 16))).isascii() and letter.isalpha() else escape
-
-# %% ../../nbs/rdf/sparql.ipynb #f31b8253
+# %% ../../nbs/rdf/sparql.ipynb #83993bac
 def _text(term: Any) -> str:
     value = str(getattr(term, "value", term))
     return local_name(value) if isinstance(term, ox.NamedNode) and value.startswith((ENTITY, RELATION)) else value
@@ -66,41 +60,48 @@ def _text(term: Any) -> str:
 def _rows(found: Any, limit: int) -> list[dict[str, str]]:
     if isinstance(found, ox.QueryBoolean):
         return [{"ask": str(bool(found)).lower()}]
-    names = (
-        [own.value for own in found.variables]
-        if isinstance(found, ox.QuerySolutions)
-        else ["subject", "predicate", "object"]
-    )
-    return [
-        {n: _text(term) for n, term in zip(names, row, strict=True) if term is not None} for row in islice(found, limit)
-    ]
+    selected = isinstance(found, ox.QuerySolutions)
+    names = [own.value for own in found.variables] if selected else ["subject", "predicate", "object"]
+    rows = (zip(names, row, strict=True) for row in islice(found, limit))
+    return [{name: _text(term) for name, term in row if term is not None} for row in rows]
+
+# %% ../../nbs/rdf/sparql.ipynb #8d3a2f28
+_MAX_RESULT_CHARS, _LOADING_SECONDS = 50_000_000, 3600
 
 
-def _answer(source: str, text: str, limit: int) -> Any:
-    "This runs in the worker."
+def _answer(source: str, text: str, limit: int) -> list[dict[str, str]] | str:
     store = open_graph(source).store
     try:
         _check(text)
         rows = _rows(_query(store, text), limit)
     except (QueryError, SyntaxError, RuntimeError, OSError, ValueError) as error:
         return str(error)[:500]
-    return rows if sum(len(cell) for row in rows for cell in row.values()) < 50_000_000 else "Its result is over 50 MB."
+    size = sum(len(cell) for row in rows for cell in row.values())
+    return rows if size < _MAX_RESULT_CHARS else f"Its result is over {_MAX_RESULT_CHARS // 10**6} MB."
 
-# %% ../../nbs/rdf/sparql.ipynb #7433bd2b
+
 _WORKER = Worker("The SPARQL engine", "clagent.rdf.sparql:_answer", memory_bytes=8 << 30)
 
 
 @lru_cache(maxsize=256)
 def _cached(graph: StaticGraph, text: str, seconds: float, limit: int) -> Any:
     with _WORKER.lock:
-        _WORKER.ask(graph.source, "ASK {}", 1, seconds=3600)  # loading the graph is not the query's time
+        _WORKER.ask(graph.source, "ASK {}", 1, seconds=_LOADING_SECONDS)  # loading the graph is not the query's time
         return _WORKER.ask(graph.source, text, limit + 1, seconds=seconds)
+
+# %% ../../nbs/rdf/sparql.ipynb #ab63fb56
+_MAX_QUERY_CHARS = 100_000
+
+
+class Rows(NamedTuple):
+    rows: list[dict[str, str]]
+    cut: bool  # there were more
 
 
 def run_query(graph: StaticGraph, text: str, seconds: float, limit: int) -> Rows:
     "The first `limit` rows of a query, as text. It may use `seconds` of CPU time."
-    if len(text) > 100_000:
-        raise QueryError("A query may have 100,000 characters.")
+    if len(text) > _MAX_QUERY_CHARS:
+        raise QueryError(f"A query may have {_MAX_QUERY_CHARS:,} characters.")
     if (found := _cached(graph, text.encode(errors="replace").decode(), seconds, limit)) is None:
         raise QueryError(f"The query was stopped: it needs more than {seconds:g} s, or too much memory.")
     if isinstance(found, str):

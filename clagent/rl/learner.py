@@ -49,17 +49,15 @@ class _Reference:
         finally:
             self.adapters.assign(current)
 
-# %% ../../nbs/rl/learner.ipynb #614eea30
-_T = TypeVar("_T")
+# %% ../../nbs/rl/learner.ipynb #06acef4b
 State = dict[str, Mapping[str, Tensor]]
 
 
-class LocalLearner:
-    "Trains the newest adapter of `policy` in this process. `penalty` gives a method's weighted terms by name."
+class _Trained:
+    "The parts of a learner that last from one update to the next."
 
-    def __init__(self, policy: Policy, config: Config, penalty: Callable[[], Mapping[str, Tensor]] = dict) -> None:
-        self.policy, self.config, self.penalty = policy, config, penalty
-        self._actor, self._budget = config.actor_rollout_ref.actor, Budget(config.micro_batch_tokens)
+    def __init__(self, policy: Policy, config: Config) -> None:
+        self.policy, self.config, self._actor = policy, config, config.actor_rollout_ref.actor
         self.optimiser = Optimiser(policy.adapters.trainable(), self._actor.optim)
         self.reference, self.critic = _Reference(policy, self._actor.kl_reference), self._new_critic()
 
@@ -106,6 +104,23 @@ class LocalLearner:
             self.critic.restart_optimiser()
             self.critic.optimiser.load(parts["critic/optimizer"])
 
+# %% ../../nbs/rl/learner.ipynb #9b9fb3ed
+def _mini_batches(episodes: Sequence[Sequence[Lesson]], size: int | None) -> list[list[Lesson]]:
+    size = size or len(episodes) or 1
+    batches = [list(chain(*episodes[start : start + size])) for start in range(0, len(episodes), size)]
+    return [batch for batch in batches if any(lesson.sample.decisions for lesson in batch)]
+
+# %% ../../nbs/rl/learner.ipynb #68aa0e28
+_T = TypeVar("_T")
+
+
+class LocalLearner(_Trained):
+    "Trains the newest adapter of `policy` in this process. `penalty` gives a method's weighted terms by name."
+
+    def __init__(self, policy: Policy, config: Config, penalty: Callable[[], Mapping[str, Tensor]] = dict) -> None:
+        super().__init__(policy, config)
+        self.penalty, self._budget = penalty, Budget(config.micro_batch_tokens)
+
     def _each(self, samples: Sequence[Sample], work: Callable[[list[int], Forward, float], _T]) -> list[_T]:
         "What `work` gives for the indices and the pass of each micro-batch. It scales any gradient by the number."
 
@@ -138,9 +153,7 @@ class LocalLearner:
     def update(self, episodes: Sequence[Sequence[Lesson]]) -> dict[str, float]:
         "Learn from one rollout. Metrics are means over its optimiser steps."
         self.policy.sampling_is_over()
-        size = self.config.ppo_mini_batch_size or len(episodes) or 1
-        batches = [list(chain(*episodes[start : start + size])) for start in range(0, len(episodes), size)]
-        batches = [batch for batch in batches if any(lesson.sample.decisions for lesson in batch)]
+        batches = _mini_batches(episodes, self.config.ppo_mini_batch_size)
         if self._actor.kl_loss_coef or self._actor.use_ref:
             with self.reference.active():
                 batches = [[replace(one, reference=own) for one, own in self._scored(batch)] for batch in batches]

@@ -15,7 +15,32 @@ from torch.nn.utils import clip_grad_norm_, get_total_norm
 from ..core.config import Optim
 from ..core.errors import RunError
 
-# %% ../../nbs/rl/optimiser.ipynb #de733b7a
+# %% ../../nbs/rl/optimiser.ipynb #cf92bba0
+def _pulls(penalty: Tensor, weights: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    "Each weight that `penalty` depends on, with its pull."
+    gradients = (
+        torch.autograd.grad(penalty, weights, allow_unused=True) if penalty.requires_grad else [None] * len(weights)
+    )
+    pulls = [(weight, pull) for weight, pull in zip(weights, gradients, strict=True) if pull is not None]
+    if not pulls:
+        raise RunError("The method's penalty does not depend on any trainable weight, so it could have no effect.")
+    return pulls
+
+# %% ../../nbs/rl/optimiser.ipynb #dbd0a32c
+def _scaled(pull: Tensor, state: dict[str, Tensor], betas: tuple[float, float]) -> Tensor:
+    "The second term of the equation above. Adam has just taken the task's step."
+    first, second = betas
+    if "penalty_step" not in state:
+        state.update(
+            penalty_step=torch.zeros(()), penalty_avg=torch.zeros_like(pull), penalty_avg_sq=torch.zeros_like(pull)
+        )
+    steps = float(state["penalty_step"].add_(1))
+    mean = state["penalty_avg"].lerp_(pull, 1 - first) / (1 - first**steps)
+    square = state["penalty_avg_sq"].lerp_(pull.square(), 1 - second) / (1 - second**steps)
+    scaled: Tensor = mean / ((square + state["exp_avg_sq"] / (1 - second ** float(state["step"]))).sqrt() + 1e-8)
+    return scaled
+
+# %% ../../nbs/rl/optimiser.ipynb #bde7f351
 class Optimiser:
     "Steps the named `weights` down their `.grad`, and down a penalty."
 
@@ -33,7 +58,7 @@ class Optimiser:
     def step(self, penalty: Tensor | None = None) -> tuple[float, float]:
         "Take one step, and return the norms of the task's gradient and the penalty's."
         tensors = list(self.weights.values())
-        pulls = [] if penalty is None else self._pulls(penalty)
+        pulls = [] if penalty is None else _pulls(penalty, tensors)
         task_norm = get_total_norm([weight.grad for weight in tensors if weight.grad is not None])
         penalty_norm = get_total_norm([pull for _, pull in pulls])
         if not (task_norm.isfinite() and penalty_norm.isfinite()):
@@ -49,34 +74,14 @@ class Optimiser:
         self._task.zero_grad()
         with torch.no_grad():
             for weight, pull in pulls:
-                weight.sub_(self._scaled(weight, pull) if self.config.name == "adamw" else pull, alpha=self.config.lr)
+                if self.config.name == "adamw":
+                    pull = _scaled(pull, self._task.state[weight], self.config.betas)
+                weight.sub_(pull, alpha=self.config.lr)
         return float(task_norm), float(penalty_norm)
 
     def clear(self) -> None:
         "Drop the gradient so far."
         self._task.zero_grad()
-
-    def _pulls(self, penalty: Tensor) -> list[tuple[Tensor, Tensor]]:
-        tensors = list(self.weights.values())
-        gradients = (
-            torch.autograd.grad(penalty, tensors, allow_unused=True) if penalty.requires_grad else [None] * len(tensors)
-        )
-        pulls = [(weight, pull) for weight, pull in zip(tensors, gradients, strict=True) if pull is not None]
-        if not pulls:
-            raise RunError("The method's penalty does not depend on any trainable weight, so it could have no effect.")
-        return pulls
-
-    def _scaled(self, weight: Tensor, pull: Tensor) -> Tensor:
-        state, (first, second) = self._task.state[weight], self.config.betas
-        if "penalty_step" not in state:
-            state.update(
-                penalty_step=torch.zeros(()), penalty_avg=torch.zeros_like(pull), penalty_avg_sq=torch.zeros_like(pull)
-            )
-        steps = float(state["penalty_step"].add_(1))
-        mean = state["penalty_avg"].lerp_(pull, 1 - first) / (1 - first**steps)
-        square = state["penalty_avg_sq"].lerp_(pull.square(), 1 - second) / (1 - second**steps)
-        scaled: Tensor = mean / ((square + state["exp_avg_sq"] / (1 - second ** float(state["step"]))).sqrt() + 1e-8)
-        return scaled
 
     def state(self) -> dict[str, Tensor]:
         return {

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['inputs', 'micro_batches', 'Forward', 'forward', 'passes']
 
-# %% ../../nbs/rl/scoring.ipynb #8463003e
+# %% ../../nbs/rl/scoring.ipynb #9067e6d6
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ..core.records import Sample, Tokens
+from ..policy.attention import by_node
 from ..policy.head import log_distribution
 from ..policy.model import Policy
 from ..policy.relay import Relay
@@ -36,9 +37,29 @@ def micro_batches(policy: Policy, samples: Sequence[Sample], budget: int) -> lis
     unshared = None if policy.takes_trees else [len(tokens) for tokens in sequences]
     return [[indices[place] for place in part] for part in pack(sequences, budget, unshared)]
 
-# %% ../../nbs/rl/scoring.ipynb #ae010d55
-_LOGITS_AT_ONCE = 8_000_000  # within the largest block that the heap keeps
+# %% ../../nbs/rl/scoring.ipynb #8c65d3fb
 _Point = tuple[int, Tokens | None]
+_Points = dict[_Point, list[tuple[int, int]]]  # the decisions taken at each, and the column that each one took
+_Kinds = dict[tuple[bool, float], _Points]  # by whether they are free, and by temperature
+
+
+def _place(samples: Sequence[Sample], tree: PrefixTree) -> tuple[list[int], _Kinds]:
+    "Add `samples` to `tree`. Returns the node of each decision, and the points."
+    nodes: list[int] = []
+    ends = {prompt: tree.add(prompt) for prompt in dict.fromkeys(sample.prompt for sample in samples)}
+    points: _Kinds = defaultdict(lambda: defaultdict(list))
+    for sample in samples:
+        node, placed = ends[sample.prompt], 0
+        for place in sample.decisions:
+            node, placed = tree.add(sample.tokens[placed:place], node), place
+            token, allowed = sample.tokens[place], sample.allowed[place]
+            column = token if allowed is None else allowed.index(token)
+            points[allowed is None, sample.temperature][node, allowed].append((len(nodes), column))
+            nodes.append(node)
+    return nodes, points
+
+# %% ../../nbs/rl/scoring.ipynb #ad842b20
+_LOGITS_AT_ONCE = 8_000_000  # within the largest block that the heap keeps
 
 
 def _read(
@@ -48,9 +69,7 @@ def _read(
     return torch.stack([logp[picks[:, 0], picks[:, 1]], entropy(logp if bonus else logp.detach())[picks[:, 0]]], dim=1)
 
 
-def _head(
-    model: Any, states: Tensor, points: dict[_Point, list[tuple[int, int]]], temperature: float, bonus: bool
-) -> tuple[list[int], Tensor]:
+def _head(model: Any, states: Tensor, points: _Points, temperature: float, bonus: bool) -> tuple[list[int], Tensor]:
     "The decisions taken at `points`, and the log-probability and entropy of each. All are free, or none."
     items = list(points.items())
     size = (
@@ -68,7 +87,7 @@ def _head(
         parts.append(checkpoint(_read, *arguments, use_reentrant=False) if again else _read(*arguments))
     return [decision for _, taken in items for decision, _ in taken], torch.cat(parts)
 
-# %% ../../nbs/rl/scoring.ipynb #6602f4fe
+# %% ../../nbs/rl/scoring.ipynb #5a90a05e
 @dataclass(frozen=True)
 class Forward:
     "One pass over some samples. Their decisions are numbered in order."
@@ -76,7 +95,7 @@ class Forward:
     policy: Policy
     states: Tensor  # of every node
     nodes: list[int]  # where each decision was taken
-    points: dict[tuple[bool, float], dict[_Point, list[tuple[int, int]]]]
+    points: _Kinds
     computed: int  # tokens through the model, not counting any that were borrowed
 
     def scores(self, bonus: bool = True) -> tuple[Tensor, Tensor]:
@@ -100,31 +119,19 @@ class Forward:
         "The hidden state at each decision, cut off from the model's gradient."
         return self.states.detach()[self.nodes].float()
 
-
+# %% ../../nbs/rl/scoring.ipynb #a56c8aee
 def forward(
     policy: Policy, samples: Sequence[Sample], rows: Tensor | None = None, relay: Relay | None = None
 ) -> Forward:
     "A pass over `samples`. If a padded batch of their `inputs` has been run already, `rows` has its last states."
-    tree, nodes = relay.tree if relay else PrefixTree(), list[int]()
-    ends = {prompt: tree.add(prompt) for prompt in dict.fromkeys(sample.prompt for sample in samples)}
-    points: dict[tuple[bool, float], dict[_Point, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
-    for sample in samples:
-        node, placed = ends[sample.prompt], 0
-        for place in sample.decisions:
-            node, placed = tree.add(sample.tokens[placed:place], node), place
-            token, allowed = sample.tokens[place], sample.allowed[place]
-            column = token if allowed is None else allowed.index(token)
-            points[allowed is None, sample.temperature][node, allowed].append((len(nodes), column))
-            nodes.append(node)
+    tree = relay.tree if relay else PrefixTree()
+    nodes, points = _place(samples, tree)
     if rows is None:
         return Forward(policy, policy.states(tree, relay), nodes, points, len(tree) - (relay.skipped if relay else 0))
     paths = (tree.path(tree.add(inputs(sample))) for sample in samples)
-    places = {node: row * rows.shape[1] + column for row, path in enumerate(paths) for column, node in enumerate(path)}
-    return Forward(
-        policy, rows.flatten(0, 1)[[places[node] for node in range(len(tree))]], nodes, points, rows[..., 0].numel()
-    )
+    return Forward(policy, by_node(rows, paths), nodes, points, rows[..., 0].numel())
 
-
+# %% ../../nbs/rl/scoring.ipynb #727541fc
 def passes(policy: Policy, samples: Sequence[Sample], budget: int) -> Iterator[tuple[list[int], Forward]]:
     "Each micro-batch with its pass. A backward pass has to come before the next is asked for, and none be left out."
     parts = micro_batches(policy, samples, budget)

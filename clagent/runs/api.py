@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_plan', 'checked_plan', 'prepare', 'train', 'resume']
 
-# %% ../../nbs/runs/api.ipynb #ae3732cc
+# %% ../../nbs/runs/api.ipynb #cd520bb6
 import errno
 import importlib
 import os
@@ -31,6 +31,7 @@ from .progress import Progress
 from .run import Run, load_run
 from .saved import branch, check_branch, find_checkpoint
 from .tracking import check_trackers, tracked
+from .trust import check_programs
 
 # %% ../../nbs/runs/api.ipynb #575a982b
 @contextmanager
@@ -46,7 +47,7 @@ def _room_to_report(run: RunFolder) -> Iterator[None]:
     finally:
         reserve.unlink(missing_ok=True)
 
-# %% ../../nbs/runs/api.ipynb #19c2cda4
+# %% ../../nbs/runs/api.ipynb #6850ec23
 @contextmanager
 def _accounted(run: RunFolder) -> Iterator[None]:
     "Keep the status, the warnings and any error of the enclosed work."
@@ -65,8 +66,9 @@ def _accounted(run: RunFolder) -> Iterator[None]:
         run.record(status="running", error=None)
         try:
             yield
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as stop:
             run.record(status="interrupted")
+            stop.add_note(f"To go on from the last checkpoint: run = clagent.resume({str(run.folder)!r})")
             raise
         except BaseException as error:
             message = str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {error}"
@@ -113,7 +115,7 @@ def _carry_out(run: RunFolder, progress: bool) -> Run:
                 run.plot().savefig(run.folder / "figures" / f"run.{kind}", dpi=150)
     return Run(run.folder)
 
-# %% ../../nbs/runs/api.ipynb #d5791195
+# %% ../../nbs/runs/api.ipynb #2d0dd8ca
 def check_plan(plan: Plan) -> Plan:
     "Check the trackers and the `resume_checkpoint` of `plan`. A run folder there becomes its last checkpoint."
     config, stream = plan.config, plan.config.continual_learning
@@ -157,7 +159,9 @@ def resume(
 
     Any `plugins` that it needs have to be named again. `overrides` may move it to other back ends or devices.
     """
-    run = RunFolder(load_run(folder).folder)
+    run, layer = RunFolder(load_run(folder).folder), command_line_layer(overrides)
+    if not run.finished or layer:
+        check_programs(run.config, layer)
     load_plugins(plugins)
-    move(run, command_line_layer(list(overrides)))
+    move(run, layer)
     return _carry_out(run, progress)

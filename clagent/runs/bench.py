@@ -26,7 +26,7 @@ from .host import describe_host, select_gpus
 from .layers import command_line_layer
 from .plan import make_plan
 
-# %% ../../nbs/runs/bench.ipynb #eb1616fe
+# %% ../../nbs/runs/bench.ipynb #f3a6c3ce
 @dataclass(frozen=True)
 class _Work:
     preset: str
@@ -38,8 +38,8 @@ class _Work:
 
 _LENGTH, _SIZE = "actor_rollout_ref.rollout.response_length", "es_manager.train"
 _WORKS = {
-    "bandit": _Work("_1_bandit", (f"{_LENGTH}=1", "eval_tasks=[]"), "trl", 2, 8),
-    "gsm8k": _Work("_5_metamathqa", (f"{_LENGTH}=64", f"{_SIZE}={{env_groups:4,group_size:8}}"), "trl", 2, 8),
+    "bandit": _Work("_1_bandit", (f"{_LENGTH}=1", "eval_tasks=[]"), "trl", 2, 4),
+    "gsm8k": _Work("_5_metamathqa", (f"{_LENGTH}=64", f"{_SIZE}={{env_groups:4,group_size:8}}"), "trl", 2, 2),
     "sokoban": _Work("_2_sokoban", ("agent_proxy.reply_mode=choice",), "dense", 1, 2),
 }
 _COMMON = (
@@ -62,7 +62,7 @@ _OPEN = (
 
 
 def _config(name: str, overrides: Sequence[str]) -> Config:
-    layer = command_line_layer(list(overrides))
+    layer = command_line_layer(overrides)
     if closed := [key for key in layer if key not in _OPEN] + [
         key for key in layer.get("lora", {}) if key == "top_layers"
     ]:

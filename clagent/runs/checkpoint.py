@@ -5,23 +5,26 @@
 # %% auto #0
 __all__ = ['save_checkpoint', 'load_checkpoint']
 
-# %% ../../nbs/runs/checkpoint.ipynb #ab2f0f5b
+# %% ../../nbs/runs/checkpoint.ipynb #ad351505
 import hashlib
 import json
 import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
-from safetensors import SafetensorError
+from pydantic import BaseModel, Field
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ..core.errors import InputError, RunError
-from ..policy.adapters import save_joined
+from ..core.files import existing_file, read_text
+from ..core.schema import Count, Weight
+from ..policy.adapters import Adapters, save_joined
 from ..rl.learner import LocalLearner, State
-from .run import FORMAT, read_record
+from .run import FORMAT, MAX_LOG_BYTES, StreamResults, blaming, check_form, read_record
 
 # %% ../../nbs/runs/checkpoint.ipynb #b9e1fd6f
 class _Stateful(Protocol):
@@ -51,7 +54,7 @@ def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
-# %% ../../nbs/runs/checkpoint.ipynb #2aad1e18
+# %% ../../nbs/runs/checkpoint.ipynb #aeea440f
 def save_checkpoint(
     folder: Path, learner: LocalLearner | None, method: _Method, memory: _Stateful, notes: Mapping[str, Any]
 ) -> None:
@@ -67,13 +70,13 @@ def save_checkpoint(
         for name, tensors in _parts(learner, method).items():
             path = partial / f"{name}.safetensors"
             save_file({key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}, path)
-        (partial / "actor" / "state.json").write_text(_state(method, memory))
+        (partial / "actor" / "state.json").write_bytes(_state(method, memory).encode())
         files = sorted(filter(Path.is_file, partial.rglob("*")))
         digests = {path.relative_to(partial).as_posix(): _digest(path) for path in files}
         layout = learner.policy.adapters.layout() if learner else {}
         metadata = {"format": FORMAT, **layout, "loss": method.get_cl_loss_config()}
-        (partial / "metadata.json").write_text(
-            json.dumps({**metadata, **notes, "sha256": digests}, indent=1, default=repr)
+        (partial / "metadata.json").write_bytes(
+            json.dumps({**metadata, **notes, "sha256": digests}, indent=1, default=repr).encode()
         )
         for path in filter(Path.is_file, partial.rglob("*")):
             with path.open("r+b") as file:
@@ -87,28 +90,70 @@ def save_checkpoint(
         if partial.exists():
             shutil.rmtree(partial)
 
-# %% ../../nbs/runs/checkpoint.ipynb #7970be8a
-def load_checkpoint(folder: Path, learner: LocalLearner | None, method: _Method, memory: _Stateful) -> dict[str, Any]:
-    "Bring a new `learner`, `method` and `memory` to the state in `folder`, and return its metadata."
-    metadata, parts = read_record(folder / "metadata.json"), State()
-    device = str(learner.policy.model.device) if learner else "cpu"
-    for name, digest in metadata["sha256"].items():
-        path = folder / name
-        if not path.is_file() or _digest(path) != digest:
+# %% ../../nbs/runs/checkpoint.ipynb #775d03cc
+class _Metadata(BaseModel):
+    step: Annotated[int, Field(ge=0, strict=True)]
+    seconds: Weight = 0
+    sha256: dict[Annotated[str, Field(pattern=r"^(actor|critic)/\w{1,100}\.(json|safetensors)$")], str]
+    ranks: list[Count] = []
+    active: list[str] = []
+    sides: list[Literal["lora_A", "lora_B"]] = []
+    results: StreamResults | None = None
+
+
+def _is_whole(path: Path, digest: str | None) -> bool:
+    if not path.is_file():
+        return False
+    if path.suffix == ".json":
+        return _digest(existing_file(path, MAX_LOG_BYTES)) == digest
+    try:
+        with safe_open(path, framework="pt"):  # it refuses at once a file that is longer than its tensors
+            return _digest(path) == digest
+    except SafetensorError:
+        return False
+
+
+def _verified(folder: Path, digests: Mapping[str, str], device: str) -> State:
+    "The tensors in `folder`, once each file is known to be as it was written."
+    parts = State()
+    for name in sorted({"actor/state.json", *digests}):
+        if not _is_whole(path := folder / name, digests.get(name)):
             raise InputError(
                 f"{path} is missing or damaged. To go on from an earlier checkpoint, move {folder.name} away."
             )
         if path.suffix == ".safetensors" and path.stem != "adapter_model":
             parts[name.removesuffix(path.suffix)] = load_file(path, device=device)
-    if learner and "ranks" in metadata:
-        learner.policy.adapters.arrange(metadata)
-    own = _parts(learner, method)
-    shapes = [{key: weight.shape for key, weight in side.get("actor/stack", {}).items()} for side in (own, parts)]
-    if shapes[0] != shapes[1] or parts.keys() != own.keys():
+    return parts
+
+
+def _fits(adapters: Adapters, ranks: list[int], stack: Mapping[str, Tensor]) -> bool:
+    "Whether `stack` is just what `adapters` would hold, grown to `ranks`."
+    first = adapters.weights(adapters.names[:1])
+    if len(stack) != len(first) * len(ranks) or ranks[: len(adapters.ranks)] != list(adapters.ranks.values()):
+        return False
+    wanted = {
+        f"{key.removesuffix('0')}{n}": (rank, weight.shape[1]) if ".lora_A." in key else (weight.shape[0], rank)
+        for n, rank in enumerate(ranks)
+        for key, weight in first.items()
+    }
+    return wanted == {key: tuple(weight.shape) for key, weight in stack.items()}
+
+# %% ../../nbs/runs/checkpoint.ipynb #3cf59d46
+def load_checkpoint(folder: Path, learner: LocalLearner | None, method: _Method, memory: _Stateful) -> dict[str, Any]:
+    "Bring a new `learner`, `method` and `memory` to the state in `folder`, and return its metadata."
+    metadata, path = read_record(folder / "metadata.json"), folder / "actor" / "state.json"
+    check_form(_Metadata, metadata, folder / "metadata.json")
+    parts = _verified(folder, metadata["sha256"], str(learner.policy.model.device) if learner else "cpu")
+    fits = not learner or _fits(learner.policy.adapters, metadata.get("ranks", []), parts.get("actor/stack", {}))
+    if not fits or parts.keys() != _parts(learner, method).keys():
         raise InputError(f"{folder} does not fit this run's model, adapters or critic.")
     if learner:
+        if not metadata["active"] or set(metadata["active"]) - {f"adapter_{n}" for n in range(len(metadata["ranks"]))}:
+            raise InputError(f"{folder / 'metadata.json'} is damaged: active has to name some of its adapters.")
+        learner.policy.adapters.arrange(metadata)
         learner.load(parts)
-    state = json.loads((folder / "actor" / "state.json").read_text())
-    method.load_state_dict(state["method"] | parts["actor/method"])
-    memory.load_state_dict(state["memory"])
+    with blaming(path):
+        state = json.loads(read_text(path, MAX_LOG_BYTES))
+        method.load_state_dict(state["method"] | parts["actor/method"])
+        memory.load_state_dict(state["memory"])
     return metadata

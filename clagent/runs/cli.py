@@ -22,7 +22,7 @@ from .kg_cli import add_kg
 if TYPE_CHECKING:
     from clagent.runs.folder import RunFolder
 
-# %% ../../nbs/runs/cli.ipynb #a057dae4
+# %% ../../nbs/runs/cli.ipynb #af11c855
 def _execute(run: "RunFolder", plugins: Sequence[str], as_json: bool) -> None:
     from clagent.runs.notebook import execute
 
@@ -66,12 +66,12 @@ def _resume(args: argparse.Namespace) -> None:
     from clagent.runs.folder import RunFolder
     from clagent.runs.moving import move
     from clagent.runs.run import load_run
+    from clagent.runs.trust import check_trusted
 
     plugins, settings = _settings(args.words)
     run = RunFolder(load_run(args.folder).folder)
-    if run.config.plugins and not plugins and not run.finished:
-        named = ",".join(run.config.plugins)
-        raise InputError(f"This run used plug-ins, which are code. If you trust them, add: 'plugins=[{named}]'")
+    if not run.finished or settings:
+        check_trusted(run.config, settings | ({"plugins": plugins} if plugins else {}))
     move(run, settings)
     _execute(run, plugins, args.json)
 

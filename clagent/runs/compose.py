@@ -5,25 +5,24 @@
 # %% auto #0
 __all__ = ['presets', 'load_config', 'as_yaml']
 
-# %% ../../nbs/runs/compose.ipynb #63e3f6cc
+# %% ../../nbs/runs/compose.ipynb #437e02e2
 import os
+import re
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import cast
+from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from ..core.config import Config
 from ..core.errors import InputError, unknown
 from ..core.schema import checked
-from ..core.yaml import read_yaml
+from ..core.yaml import Tally, escaped, read_yaml, unescaped
 from ..envs.conflict import generate_stream
 from .layers import Layer, command_line_layer, environment_layer, host_layer, merged, normalised
 
-# %% ../../nbs/runs/compose.ipynb #90b8a11b
+# %% ../../nbs/runs/compose.ipynb #1fb23c7b
 def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(str(files("clagent")), "presets").glob("*.yaml"))}
 
@@ -40,14 +39,16 @@ def _find(name: str, folder: Path) -> Path:
 
 
 def _file_layer(path: Path, loading: list[Path]) -> Layer:
+    own = read_yaml(path)
     if len(loading) > 50 or path.resolve() in loading:
         raise InputError(f"{path} is reached twice through `defaults` lists, or they name more than 50 files.")
-    own = read_yaml(path)
     loading.append(path.resolve())
     names = own.pop("defaults", None) or []
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise InputError(f"{path}: defaults has to be a list of presets or files, such as [quickstart].")
-    names += [] if "_self_" in names else ["_self_"]
+    if names.count("_self_") > 1:
+        raise InputError(f"{path}: defaults has _self_ twice.")
+    names = names if "_self_" in names else [*names, "_self_"]
     return merged(
         *(
             normalised(*own.items()) if name == "_self_" else _file_layer(_find(name, path.parent), loading)
@@ -55,19 +56,55 @@ def _file_layer(path: Path, loading: list[Path]) -> Layer:
         )
     )
 
-# %% ../../nbs/runs/compose.ipynb #bce74384
-def _interpolated(values: Layer) -> Layer:
-    "`values`, with each `${key}` replaced."
-    if "${" not in repr(values):
-        return values
-    try:
-        return cast(
-            Layer, OmegaConf.to_container(OmegaConf.create(merged(Config().model_dump(), values)), resolve=True)
+# %% ../../nbs/runs/compose.ipynb #37494051
+_REFERENCE = re.compile(r"(?<!\\)\$\{(?:([\w.\[\]-]+)\})?")
+
+
+def _referred(name: str | None, key: str, root: Layer) -> Any:
+    if name is None:
+        raise InputError(
+            f"{key}: ${{...}} can only name another setting, and no resolver such as oc.env. As text, write \\${{."
         )
-    except OmegaConfBaseException as error:
-        raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    value: Any = root
+    for part in re.split(r"[.\[]", name.replace("]", "")):
+        try:
+            value = value[int(part) if isinstance(value, list | tuple) else part]
+        except (LookupError, TypeError, ValueError):
+            raise InputError(f"{key}: ${{{name[:200]}}} is not a setting. As text, write \\${{.") from None
+    return value
 
 
+def _resolved(value: Any, key: str, root: Layer, tally: Tally, depth: int = 0) -> Any:
+    "`value`, which stands at `key`, with each reference replaced."
+
+    def inner(item: Any, name: Any = "") -> Any:
+        return _resolved(item, f"{key}.{name}".strip(".")[:200], root, tally, depth + 1)
+
+    def as_text(name: str | None) -> str:
+        if isinstance(found := inner(_referred(name, key, root)), dict | list):
+            raise InputError(f"{key}: ${{{name}}} is a section or a list, and cannot stand inside a text.")
+        return str(found)
+
+    tally.place = f"{key}, with any ${{...}} written out,"
+    tally.add(value, depth)
+    if isinstance(value, dict):
+        for name in value:
+            tally.add(name, depth)
+        return {name: inner(item, name) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [inner(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    parts = _REFERENCE.split(value)  # texts, with a name between each two
+    if parts[::2] == ["", ""]:
+        return inner(_referred(parts[1], key, root))
+    return "".join(as_text(part) if place % 2 else unescaped(part) for place, part in enumerate(parts))
+
+
+def _interpolated(values: Layer) -> Layer:
+    return dict(_resolved(values, "", merged(Config().model_dump(), values), Tally("The configuration")))
+
+# %% ../../nbs/runs/compose.ipynb #b0423e95
 def _with_stream(config: Config, values: Layer) -> Config:
     "`config`, with the tasks of any generated stream."
     if not config.generated_stream.length:
@@ -80,10 +117,8 @@ def _with_stream(config: Config, values: Layer) -> Config:
 
 def load_config(preset: str | Path = "quickstart", overrides: Sequence[str] = ()) -> Config:
     "The configuration of a preset or YAML file, with `key=value` overrides."
-    if isinstance(overrides, str):
-        raise InputError(f"Overrides are a list, such as [{overrides!r}].")
     chosen = _file_layer(_find(str(preset), Path()), [])
-    layers = host_layer(), chosen, environment_layer(), command_line_layer(list(overrides))
+    layers = host_layer(), chosen, environment_layer(), command_line_layer(overrides)
     values = merged(*layers)
     if values.get("tasks", ()) is None:  # how a file drops the tasks of the preset that it builds on
         del values["tasks"]
@@ -91,4 +126,4 @@ def load_config(preset: str | Path = "quickstart", overrides: Sequence[str] = ()
 
 
 def as_yaml(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(escaped(config.model_dump(mode="json")), sort_keys=False, allow_unicode=True)

@@ -5,9 +5,7 @@
 # %% auto #0
 __all__ = ['conduct']
 
-# %% ../../nbs/runs/experiment.ipynb #59132796
-import shutil
-import time
+# %% ../../nbs/runs/experiment.ipynb #a711a170
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -18,8 +16,10 @@ from ..eval.scores import heuristic_score, random_score
 from ..eval.transfer import transfer_metrics
 from .agent import BaseAgent, make_agent
 from .folder import TEST_TABLES, RunFolder
-from .health import WINDOW, diagnose
+from .health import Watch
+from .keeper import Keeper
 from .plan import Plan
+from .saved import checkpoints
 from .seeding import seeded
 
 # %% ../../nbs/runs/experiment.ipynb #39f6c730
@@ -53,33 +53,25 @@ def _baselines(plan: Plan) -> dict[str, list[float | None]]:
     size, scorers = plan.config.es_manager.test.env_groups, {"random": random_score, "heuristic": heuristic_score}
     return {key: [score(plan.tasks[tag], size) for tag in plan.columns] for key, score in scorers.items()}
 
-# %% ../../nbs/runs/experiment.ipynb #694f9723
+# %% ../../nbs/runs/experiment.ipynb #9b22c48e
 class _Experiment:
     def __init__(self, plan: Plan, run: RunFolder, on_step: Callable[[], None]) -> None:
         self.plan, self.run, self.on_step, self.trainer = plan, run, on_step, plan.config.trainer
-        self.step, self._recent, self._diagnosed = 0, dict[str, list[dict[str, Any]]](), set[str]()
-        self._started = self._saved = time.monotonic()
+        self.keeper = Keeper(run, self.trainer, [0, *(stage.steps[-1] for stage in plan.stages)])
+        self.step, self._watch = 0, Watch() if plan.method.trains else lambda row: None
         self._saving = 0.0  # seconds. A step's row is written before its checkpoint, so the next row has them
         self.agent = make_agent(plan)
         self.agent.memory.folder = run.folder / "memory"
 
-    def checkpoint(self, step: int) -> Path:
-        return self.run.folder / "checkpoints" / f"global_step_{step}"
-
-    def _checkpoints(self) -> list[int]:
-        names = (path.name.removeprefix("global_step_") for path in self.checkpoint(0).parent.glob("global_step_*"))
-        return sorted(int(name) for name in names if name.isdecimal())
+    def resume(self, step: int) -> None:
+        metadata = self.agent.restore(self.keeper.folder(step))
+        self.step = self.keeper.go_back(metadata)
+        self.run.record(**{key: metadata["results"][key] for key in TEST_TABLES})
+        for row in self.run.rows()[1:]:
+            self._watch(row)
 
     def begin(self) -> None:
-        "Go to the last checkpoint, or test the untrained model if there is none."
-        if saved := self._checkpoints():
-            metadata = self.agent.restore(self.checkpoint(saved[-1]))
-            self.step, self._started = metadata["step"], self._started - metadata["seconds"]
-            self.run.rewind(self.step)
-            self.run.record(**{key: metadata["results"][key] for key in TEST_TABLES})
-            for row in self.run.rows()[1:]:
-                self._watch(row)
-            return
+        "Take any warm start, and test the model."
         self.run.rewind(-1)
         self.agent.memory.load_state_dict({})  # an attempt that saved no checkpoint may have written to it
         self.run.record(**{key: [] for key in TEST_TABLES}, **_baselines(self.plan))
@@ -98,49 +90,36 @@ class _Experiment:
         row = {"task": tag, "cl/current_task_idx": index, **metrics, **memory.metrics()}
         self._watch({"step": self.step, **row})
         self._finish_step(row, tag, validate, last)
-        due = trainer.save_freq > 0 and self.step % trainer.save_freq == 0
-        if last or due or time.monotonic() - self._saved > trainer.save_seconds:
+        if self.keeper.due(self.step):
             self.run.save_episodes("train", self.step, episodes, self.agent.decode)
             self._save(tag)
 
-    def _watch(self, row: dict[str, Any]) -> None:
-        tag = row["task"]
-        self._recent[tag] = [*self._recent.get(tag, []), row][-WINDOW:]
-        if self.plan.method.trains and tag not in self._diagnosed and (advice := diagnose(self._recent[tag])):
-            self._diagnosed.add(tag)
-            warnings.warn(f"Step {row['step']}: {advice}", ClagentWarning, stacklevel=1)
-
     def _finish_step(self, row: dict[str, Any], tag: str, validate: bool, test: bool) -> None:
-        start = time.monotonic()
+        start = self.keeper.seconds
         row = row | (_validation(self.agent, tag) if validate else {})
         if test:
             _test(self.agent, self.run, self.step)
             row |= self.agent.general_ability()
-        now = time.monotonic()
-        row |= {"timing_s/testing": now - start, "timing_s/save_checkpoint": self._saving}
-        self.run.log({"step": self.step, **row, "timing_s/total": now - self._started})
+        row |= {"timing_s/testing": self.keeper.seconds - start, "timing_s/save_checkpoint": self._saving}
+        self.run.log({"step": self.step, **row, "timing_s/total": self.keeper.seconds})
         self._saving = 0.0
         self.on_step()
 
     def _save(self, tag: str) -> None:
-        seconds = time.monotonic() - self._started
-        notes = {"step": self.step, "task": tag, "seconds": seconds, "results": self.run.results}
-        self.agent.save(self.checkpoint(self.step), notes)
-        for step in set(self._checkpoints()) - {0, self.step, *(stage.steps[-1] for stage in self.plan.stages)}:
-            shutil.rmtree(self.checkpoint(step))
-        self._saved = time.monotonic()
-        self._saving = self._saved - self._started - seconds
+        start = self.keeper.seconds
+        self.keeper.save(self.step, self.agent.save, task=tag, results=self.run.results)
+        self._saving = self.keeper.seconds - start
 
-# %% ../../nbs/runs/experiment.ipynb #bca8181d
+# %% ../../nbs/runs/experiment.ipynb #abb35126
 def conduct(plan: Plan, run: RunFolder, on_step: Callable[[], None] = lambda: None) -> None:
     "Take `run` from wherever it is to its end."
     experiment, method, seed = _Experiment(plan, run, on_step), plan.method, plan.config.seed
     try:
         with seeded(seed):
-            experiment.begin()
+            experiment.resume(max(saved)) if (saved := checkpoints(run)) else experiment.begin()
         for index, stage in enumerate(plan.stages):
             if experiment.step < stage.steps[0] and (index == 0 or not method.interleaved):
-                previous = str(experiment.checkpoint(experiment.step)) if index else None
+                previous = str(experiment.keeper.folder(experiment.step)) if index else None
                 with seeded(seed, "start", index):
                     method.on_task_start(index, stage.task, previous)
                 experiment.agent.start_task()
@@ -149,7 +128,7 @@ def conduct(plan: Plan, run: RunFolder, on_step: Callable[[], None] = lambda: No
                     experiment.train(index)
             if experiment.step == stage.steps[-1] and (stage is plan.stages[-1] or not method.interleaved):
                 with seeded(seed, "end", index):
-                    method.on_task_end(index, stage.task, str(experiment.checkpoint(experiment.step)))
+                    method.on_task_end(index, stage.task, str(experiment.keeper.folder(experiment.step)))
     except RunError as error:
         raise RunError(f"Stopped at step {experiment.step}: {error}") from error
     finally:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['attach_stage', 'from_checkpoint', 'load_graph_agent', 'evaluate_graph_agent', 'converse']
 
-# %% ../../nbs/runs/graph_agent.ipynb #cb26c1e9
+# %% ../../nbs/runs/graph_agent.ipynb #330bc58a
 import sys
 import warnings
 from collections.abc import Sequence
@@ -26,11 +26,12 @@ from ..memory.facts import Facts
 from .checkpoint import load_checkpoint
 from .layers import command_line_layer, merged
 from .plan import make_plan
-from .reuse import check_trusted, restored, stored_plan
+from .reuse import restored, stored_plan
 from .run import read_record
 from .saved import find_checkpoint
+from .trust import check_trusted, trust_of
 
-# %% ../../nbs/runs/graph_agent.ipynb #be4fb3ee
+# %% ../../nbs/runs/graph_agent.ipynb #50fcc5d5
 def attach_stage(agent: GraphAgent) -> None:
     "Load the language model that `kg.query_stage` needs, if any."
     config, kg = agent.config, agent.config.kg
@@ -38,7 +39,7 @@ def attach_stage(agent: GraphAgent) -> None:
         return
     if kg.model:
         run, checkpoint = find_checkpoint(kg.model)
-        plan = stored_plan(run.config, {"plugins": config.plugins} if config.plugins else {})[0]
+        plan = stored_plan(run.config, trust_of(config))[0]
     else:
         plan, checkpoint = make_plan(config.model_copy(update={"kg": kg.model_copy(update={"train": False})})), None
     own = agent.started.enter_context(closing(restored(replace(plan, reply_mode="free"), checkpoint)[0]))
@@ -60,7 +61,7 @@ def from_checkpoint(config: Config, checkpoint: Path, folder: Path | None = None
 # %% ../../nbs/runs/graph_agent.ipynb #d92a7da1
 def load_graph_agent(folder: str | Path, overrides: Sequence[str] = (), *, keep: bool = True) -> GraphAgent:
     "The agent of a run folder or a checkpoint. Unless `keep` is off, a finished run's folder gets what it stores."
-    (run, checkpoint), layer = find_checkpoint(folder), command_line_layer(list(overrides))
+    (run, checkpoint), layer = find_checkpoint(folder), command_line_layer(overrides)
     if run.kind != "graph":
         raise InputError(f"{run.folder} is not a run of `clagent kg train`.")
     check_trusted(run.config, layer)

@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['conduct']
 
-# %% ../../nbs/runs/graph_training.ipynb #5f5bc742
+# %% ../../nbs/runs/graph_training.ipynb #2629aa34
 import json
 import random
-import shutil
-import time
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -34,6 +33,7 @@ from ..rdf.static import open_graph
 from .checkpoint import save_checkpoint
 from .folder import RunFolder
 from .graph_agent import attach_stage, from_checkpoint
+from .keeper import Keeper
 from .plan import Plan
 from .saved import checkpoints
 from .seeding import seeded
@@ -49,15 +49,40 @@ def _check_coverage(questions: Sequence[Question], found: Sequence[Sequence[Step
         notice = f"Nothing answers {len(missed):,} of {len(found):,} training questions, such as {missed[0][:200]!r}."
         warnings.warn(notice, ClagentWarning, stacklevel=1)
 
-# %% ../../nbs/runs/graph_training.ipynb #a39bde82
+# %% ../../nbs/runs/graph_training.ipynb #15167ecf
+def _shortest(programs: Sequence[Steps], own: Sequence[Steps]) -> int:
+    "Its place among the `programs`, or -1."
+    return min((n for n, each in enumerate(programs) if each in own), key=lambda n: len(programs[n]), default=-1)
+
+# %% ../../nbs/runs/graph_training.ipynb #60f5f6a5
+def _metrics(split: str, episodes: Sequence[dict[str, Any]]) -> dict[str, float]:
+    found = means(episodes) if episodes else {"exact": 0.0}
+    return {f"{split}/{'success' if name == 'exact' else name}": value for name, value in found.items()}
+
+
+def _reward_parts(episodes: Sequence[dict[str, Any]]) -> dict[str, float]:
+    names = episodes[0]["parts"] if episodes else ()
+    return {f"reward/{name}": fmean(episode["parts"][name] for episode in episodes) for name in names}
+
+# %% ../../nbs/runs/graph_training.ipynb #56ca6e81
+def _new_wordings(rows: Sequence[dict[str, Any]], seen: set[str]) -> dict[str, Any]:
+    new = [row for row in rows if row["wording"] not in seen and row["group"] != "repeated"]
+    groups = by_group(new) if new else {}
+    return {f"{group}, new wording": own for group, own in groups.items() if group != "all"}
+
+# %% ../../nbs/runs/graph_training.ipynb #3667f67f
+_BASELINE_QUESTIONS, _VALIDATION_QUESTIONS = 100, 15  # of each kind
+_FEWEST_TO_JUDGE = 5  # episodes of a stage in one step
+
+
 class _Training:
     agent: GraphAgent
     curriculum: Curriculum
 
     def __init__(self, config: Config, run: RunFolder) -> None:
         self.config, self.run, self.graph, self.step = config, run, open_graph(config.kg.graph), 0
-        self.questions, self._started = split_questions(self.graph, config.kg), time.monotonic()
-        self._saved = self._started
+        self.questions = split_questions(self.graph, config.kg)
+        self._keeper = Keeper(run, config.trainer, [0, config.kg.steps])
 
     def _order(self, chosen: Sequence[int]) -> None:
         "`chosen` has the place of each training question's program, or -1."
@@ -72,8 +97,7 @@ class _Training:
     def resume(self, step: int) -> None:
         self.agent, metadata = from_checkpoint(self.config, checkpoints(self.run)[step], self.run.folder / "memory")
         self._order(metadata["chosen"])
-        self.step, self.curriculum.stage, self._started = step, metadata["stage"], self._started - metadata["seconds"]
-        self.run.rewind(step)
+        self.step, self.curriculum.stage = self._keeper.go_back(metadata), metadata["stage"]
 
     def begin(self) -> None:
         train = self.questions["train"]
@@ -83,14 +107,9 @@ class _Training:
         self.agent.world.facts.restore([])
         loss = self.agent.world.planner.fit([link(self.graph, own.text).wording for own in train], found)
         attach_stage(self.agent)
-        self._order(
-            [
-                min((n for n, p in enumerate(programs) if p in own), key=lambda n: len(programs[n]), default=-1)
-                for own in found
-            ]
-        )
+        self._order([_shortest(programs, own) for own in found])
         self.run.rewind(-1)
-        few = sample_of(self._tests(), 100)
+        few = sample_of(self._tests(), _BASELINE_QUESTIONS)
         baselines = {"random": at_random(self.config.seed), "untrained": self.agent.policy}
         self.run.record(scores={name: by_group(self._score(policy, few)) for name, policy in baselines.items()})
         self._log(
@@ -104,75 +123,38 @@ class _Training:
         return score_policy(self.agent.world, self.config, policy, questions)
 
     def train(self) -> None:
-        kg, world, start, self.step = self.config.kg, self.agent.world, time.monotonic(), self.step + 1
+        kg, world, start, self.step = self.config.kg, self.agent.world, self._keeper.seconds, self.step + 1
         rng, stage = random.Random(derive_seed(self.config.seed, "questions", self.step)), STAGES[self.curriculum.stage]
         env = make_graph_env(world, self.config, self.curriculum.questions(world.facts, rng, kg.curriculum))
-        row: dict[str, Any] = {
-            "task": stage if kg.curriculum else "all stages",
-            **self.agent.controller.step(env, kg.frames),
-        }
+        row = {"task": stage if kg.curriculum else "all stages", **self.agent.controller.step(env, kg.frames)}
         episodes, freq = outcomes(env), self.config.trainer.test_freq
         for question in (episode["question"] for episode in episodes if episode["parts"]["knowledge_gain"] < 0):
             world.facts.drop(world.facts.from_source(" ".join(question.split())))  # it may have stored a wrong answer
         own = [episode["exact"] for episode in episodes if episode["group"] == stage]
-        self.curriculum.record(fmean(own) if len(own) >= 5 else None, kg.advance_at)
-        row |= self._means("train", episodes) | {
-            "train/facts": len(world.facts.all),
-            "timing_s/step": time.monotonic() - start,
-        }
-        row |= (
-            {f"reward/{name}": fmean(one["parts"][name] for one in episodes) for name in episodes[0]["parts"]}
-            if episodes
-            else {}
-        )
+        self.curriculum.record(fmean(own) if len(own) >= _FEWEST_TO_JUDGE else None, kg.advance_at)
+        row |= _metrics("train", episodes) | _reward_parts(episodes)
+        row |= {"train/facts": len(world.facts.all), "timing_s/step": self._keeper.seconds - start}
         if freq > 0 and self.step % freq == 0:
-            row |= self._means("val", self._score(self.agent.policy, sample_of(self.questions["val"], 15)))
+            questions = sample_of(self.questions["val"], _VALIDATION_QUESTIONS)
+            row |= _metrics("val", self._score(self.agent.policy, questions))
         self._log(row)
 
-    def _means(self, split: str, episodes: Sequence[dict[str, Any]]) -> dict[str, float]:
-        found = means(episodes) if episodes else {"exact": 0.0}
-        return {f"{split}/{'success' if name == 'exact' else name}": value for name, value in found.items()}
-
     def _log(self, row: dict[str, Any]) -> None:
-        trainer, seconds = self.config.trainer, time.monotonic() - self._started
-        self.run.log({"step": self.step, **row, "timing_s/total": seconds})
-        due = trainer.save_freq > 0 and self.step % trainer.save_freq == 0
-        if due or self.step in (0, self.config.kg.steps) or time.monotonic() - self._saved > trainer.save_seconds:
-            notes: dict[str, Any] = {
-                "step": self.step,
-                "seconds": seconds,
-                "stage": self.curriculum.stage,
-                "chosen": self._chosen,
-            }
-            notes["graph"] = self.graph.digest
-            folder, earlier = self.run.folder / "checkpoints" / f"global_step_{self.step}", checkpoints(self.run)
-            save_checkpoint(
-                folder,
-                None,
-                self.agent,
-                self.agent.world.facts,
-                notes | {"programs": self.agent.world.planner.programs},
-            )
-            for step in earlier.keys() - {0}:
-                shutil.rmtree(earlier[step])
-            self._saved = time.monotonic()
+        self.run.log({"step": self.step, **row, "timing_s/total": self._keeper.seconds})
+        if self._keeper.due(self.step):
+            where = {"stage": self.curriculum.stage, "chosen": self._chosen, "graph": self.graph.digest}
+            self._keeper.save(self.step, self._write, **where, programs=self.agent.world.planner.programs)
+
+    def _write(self, folder: Path, notes: dict[str, Any]) -> None:
+        save_checkpoint(folder, None, self.agent, self.agent.world.facts, notes)
 
     def test(self) -> None:
         rows = self._score(self.agent.policy, self._tests())
-        write_text(
-            self.run.folder / "episodes" / f"test_{self.step}.jsonl", "".join(json.dumps(row) + "\n" for row in rows)
-        )
+        lines = "".join(json.dumps(row) + "\n" for row in rows)
+        write_text(self.run.folder / "episodes" / f"test_{self.step}.jsonl", lines)
         seen = {link(self.graph, own.text).wording for own in self.questions["train"]}
-        new = [
-            row | {"group": f"{row['group']}, new wording"}
-            for row in rows
-            if row["wording"] not in seen and row["group"] != "repeated"
-        ]
-        unseen = {group: own for group, own in by_group(new).items() if group != "all"} if new else {}
-        self.run.record(
-            scores=self.run.results["scores"] | {"trained": by_group(rows) | unseen},
-            stage=STAGES[self.curriculum.stage],
-        )
+        scores = self.run.results["scores"] | {"trained": by_group(rows) | _new_wordings(rows, seen)}
+        self.run.record(scores=scores, stage=STAGES[self.curriculum.stage])
         for notice in sorted({notice for row in rows for notice in row["notices"]})[:5]:
             warnings.warn(f"In the test: {notice}", ClagentWarning, stacklevel=1)
 

@@ -15,7 +15,22 @@ from ..core.errors import ClagentWarning
 from .layers import command_line_layer, environment_layer, merged
 from .plan import Plan
 
-# %% ../../nbs/runs/idle.ipynb #964af8ea
+# %% ../../nbs/runs/idle.ipynb #2a6b1faa
+def _idle_memories(plan: Plan) -> Iterator[tuple[str, str]]:
+    config, parts = plan.config, plan.memory.split("+")
+    sections = {"replay": "experience_replay", "mem0": "mem0", "mem1": "mem1", "graph": "graph"}
+    context = getattr(config, sections[parts[-1]]).context if parts[-1] in ("replay", "mem0", "graph") else plan.memory
+    if context in ("full", "current", "mem1"):
+        yield "agent_proxy.max_context_window", f"with a {context} context"
+    for memory, section in sections.items():
+        if memory not in parts and not (memory == "graph" and config.kg.train):
+            yield section, f"with memory={plan.memory}"
+    if parts == ["replay", "graph"]:
+        yield "experience_replay.context", "beside graph.context"
+    if plan.memory != config.memory:
+        yield "memory", f"with method={config.continual_learning.method.name}"
+
+# %% ../../nbs/runs/idle.ipynb #fa94df7c
 def _idle(plan: Plan) -> Iterator[tuple[str, str]]:
     "Each key or section that does nothing in `plan`, and the circumstance that makes it so."
     config, estimator = plan.config, plan.config.algorithm.adv_estimator
@@ -23,25 +38,11 @@ def _idle(plan: Plan) -> Iterator[tuple[str, str]]:
     if plan.reply_mode == "choice":
         for key in "agent_proxy.enable_think", "actor_rollout_ref.rollout.response_length":
             yield key, "with choice replies (see agent_proxy.reply_mode)"
-    context = {
-        "replay": config.experience_replay.context,
-        "mem0": config.mem0.context,
-        "graph": config.graph.context,
-    }.get(plan.memory, plan.memory)
-    if context in ("full", "current", "mem1"):
-        yield "agent_proxy.max_context_window", f"with a {context} context"
-    for memory, section in ("replay", "experience_replay"), ("mem0", "mem0"), ("mem1", "mem1"):
-        if plan.memory != memory:
-            yield section, f"with memory={plan.memory}"
+    yield from _idle_memories(plan)
     if not config.kg.train:
-        yield from (
-            ("kg", "outside `clagent kg train`"),
-            *[("graph", f"with memory={plan.memory}")] * (plan.memory != "graph"),
-        )
+        yield "kg", "outside `clagent kg train`"
     if not config.benchmark.name:
         yield "benchmark", "without benchmark.name"
-    if plan.memory != config.memory:
-        yield "memory", f"with method={method.name}"
     if not plan.method.trains:
         yield from ((key, f"with method={method.name}") for key in ("algorithm", "actor_rollout_ref.actor"))
     unused = [] if config.sampler == "vllm" else ["vllm", "actor_rollout_ref.actor.importance_cap"]
@@ -81,7 +82,7 @@ def _dotted(layer: Mapping[str, Any]) -> Iterator[str]:
 def warn_of_idle(plan: Plan, overrides: Sequence[str]) -> None:
     "Warn of each of the `overrides` and environment variables that has no effect on `plan`."
     with warnings.catch_warnings(action="ignore"):  # loading the configuration gave these already
-        given = set(_dotted(merged(environment_layer(), command_line_layer(list(overrides)))))
+        given = set(_dotted(merged(environment_layer(), command_line_layer(overrides))))
     notices = [f"{key} has no effect {circumstance}." for key, circumstance in _idle(plan) if key in given]
     kind = type(plan.method)
     if kind.get_cl_loss_config is not BaseCLMethod.get_cl_loss_config and kind.penalty is BaseCLMethod.penalty:

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Layer', 'merged', 'normalised', 'command_line_layer', 'environment_layer', 'host_layer']
 
-# %% ../../nbs/runs/layers.ipynb #ff1f617e
+# %% ../../nbs/runs/layers.ipynb #b4064eed
 import configparser
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from hydra.errors import HydraException
 from ..core.config import ExperienceReplay
 from ..core.errors import InputError, unknown
 from ..core.files import read_text
+from ..core.grids import MAX_DEPTH, within
 
 # %% ../../nbs/runs/layers.ipynb #70325662
 Layer = dict[str, Any]
@@ -38,7 +39,7 @@ def _nested(key: str, value: Any) -> Layer:
     first, dot, rest = key.partition(".")
     return {first: _nested(rest, value) if dot else value}
 
-# %% ../../nbs/runs/layers.ipynb #2f01565d
+# %% ../../nbs/runs/layers.ipynb #876b5f75
 _METHOD = "continual_learning.method"
 _SHORT = {
     "method": _METHOD,
@@ -55,6 +56,7 @@ def _section(layer: Layer, name: str) -> Layer:
 
 
 def _long(key: str, value: Any) -> Layer:
+    within(f"The key {key[:60]}", key.count(".") + 1, MAX_DEPTH, "levels of nesting")
     first, dot, rest = key.partition(".")
     layer = _nested(_SHORT.get(first, first) + dot + rest, value)
     stream = _section(layer, "continual_learning")
@@ -79,8 +81,12 @@ def normalised(*settings: tuple[str, Any]) -> Layer:
         return merged(layer, _long("total_training_steps", None))
     return layer
 
-# %% ../../nbs/runs/layers.ipynb #1bc71e5f
+# %% ../../nbs/runs/layers.ipynb #a8316173
+_MAX_OVERRIDE = 20_000
+
+
 def _override(text: str) -> tuple[str, Any]:
+    within(f"The override {text[:60]}...", len(text), _MAX_OVERRIDE, "characters")
     key, equals, typed = text.partition("=")
     if not equals or not re.fullmatch(r"\+{0,2}[\w-]+(\.[\w-]+)*", key):
         raise InputError(f"{text[:200]!r} is not of the form key=value.")
@@ -89,7 +95,7 @@ def _override(text: str) -> tuple[str, Any]:
         return key, typed.strip("'\"[]").replace(" ", "")
     try:
         override = OverridesParser.create().parse_override(f"key={typed}")
-    except (HydraException, RecursionError):
+    except (HydraException, RecursionError, ValueError):
         listed = re.fullmatch(r"\[([^\[\]{}]*)\]", typed)
         return key, [item.strip(" '\"") for item in listed[1].split(",")] if listed else typed
     if override.is_sweep_override():
@@ -99,7 +105,9 @@ def _override(text: str) -> tuple[str, Any]:
     return key, override.value()
 
 
-def command_line_layer(overrides: list[str]) -> Layer:
+def command_line_layer(overrides: Sequence[str]) -> Layer:
+    if isinstance(overrides, str):
+        raise InputError(f"Overrides are a list, such as [{overrides!r}].")
     return normalised(*map(_override, overrides))
 
 # %% ../../nbs/runs/layers.ipynb #281579ef
@@ -116,7 +124,7 @@ def environment_layer() -> Layer:
         [f"{key}={os.environ[name].strip()}" for name, key in _VARIABLES.items() if os.environ.get(name)]
     )
 
-# %% ../../nbs/runs/layers.ipynb #52cf7c74
+# %% ../../nbs/runs/layers.ipynb #a7de51e6
 _HOST_KEYS = ["runs_dir", "figures_dir", "device", "threads"]
 
 
@@ -138,6 +146,6 @@ def host_layer() -> Layer:
     for key, value in system.items():
         if key.endswith("_dir") and path.parent != Path.cwd():
             system[key] = str(path.parent / os.path.expanduser(value))
-        elif key == "threads" and value.isdecimal():
+        elif key == "threads" and re.fullmatch(r"\d{1,9}", value):
             system[key] = int(value)
     return {"system": system}

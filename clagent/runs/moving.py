@@ -19,12 +19,13 @@ from .layers import merged
 from .plan import make_plan
 from .saved import checkpoints
 
-# %% ../../nbs/runs/moving.ipynb #ecb100cb
+# %% ../../nbs/runs/moving.ipynb #38f3c20c
 _MOVABLE = "sampler", "learner", "endpoint", "vllm", "ray", "system", "micro_batch_tokens"
 
 
 def move(run: RunFolder, changes: Mapping[str, Any]) -> None:
     "Make `changes` to the settings of an unfinished `run`."
+    changes = {key: value for key, value in changes.items() if key != "trust"}  # it is the user's, not the run's
     judging = set(changes.get("benchmark") or ["none"]) <= {"judge_url", "judge_model", "concurrency"}
     if fixed := [key for key in changes if key not in _MOVABLE and not (key == "benchmark" and judging)]:
         raise InputError(f"A resumed run keeps its {fixed[0]}. Only plugins, {', '.join(_MOVABLE)} can be given.")

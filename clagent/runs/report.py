@@ -25,7 +25,7 @@ from .compare import COSTS, Comparison, compare
 from .layers import host_layer
 from .trials import GENERAL, find_trials
 
-# %% ../../nbs/runs/report.ipynb #895b4fd7
+# %% ../../nbs/runs/report.ipynb #b87cd70c
 _TEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
 _TEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "±": r"$\pm$"}
 _TEX |= {"→": r"$\rightarrow$", "–": "--", **{character: "\\" + character for character in "&%$#_{}"}}
@@ -47,7 +47,7 @@ def _md(text: str) -> str:
 def _csv(rows: Sequence[Mapping[str, Any]]) -> str:
     def cell(value: Any) -> Any:
         if isinstance(value, str):
-            return "'" * _line(value).startswith(("=", "+", "-", "@")) + _line(value)
+            return re.sub(r'(^|;)(?=[ "]*[=+@-])', r"\1'", _line(value))  # in much of Europe, a semicolon begins a cell
         return round(value, 6) + 0.0 if isinstance(value, float) else value
 
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")

@@ -21,7 +21,7 @@ from .folder import RunFolder, blank_results
 from .plan import Plan
 from .run import Run, load_run, read_record
 
-# %% ../../nbs/runs/saved.ipynb #967dd366
+# %% ../../nbs/runs/saved.ipynb #c783249d
 _BOOKKEEPING = (
     *(f"system.{key}" for key in ("device", "threads", "CUDA_VISIBLE_DEVICES", "runs_dir", "figures_dir")),
     *(f"trainer.{key}" for key in ("logger", "project_name", "save_freq", "save_seconds")),
@@ -29,6 +29,7 @@ _BOOKKEEPING = (
     *("vllm.gpu_memory_utilization", "vllm.adapter_dir", "ray.address", "ray.timeout"),
     "continual_learning.resume_checkpoint",
     "plugins",
+    "trust",
 )
 
 

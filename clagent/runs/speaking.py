@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['open_agent', 'strands_model']
 
-# %% ../../nbs/runs/speaking.ipynb #c5458f9b
+# %% ../../nbs/runs/speaking.ipynb #dbc2bb55
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,12 +18,13 @@ from .layers import command_line_layer
 from .plan import Plan, make_plan
 from .reuse import restored, stored_plan
 from .saved import find_checkpoint
+from .trust import trust_of
 
 if TYPE_CHECKING:
     from clagent.agents.model import StrandsModel
     from clagent.runs.agent import BaseAgent
 
-# %% ../../nbs/runs/speaking.ipynb #be8c5f1f
+# %% ../../nbs/runs/speaking.ipynb #a4fff72a
 def open_agent(plan: Plan) -> "BaseAgent":
     "The agent of `plan`, or that of its `benchmark.checkpoint` on its back ends and within its limits."
     config, plan = plan.config, replace(plan, reply_mode="free")
@@ -32,7 +33,7 @@ def open_agent(plan: Plan) -> "BaseAgent":
     run, checkpoint = find_checkpoint(config.benchmark.checkpoint)
     layer = config.model_dump(include={"sampler", "endpoint", "vllm", "system"})
     layer["actor_rollout_ref"] = config.actor_rollout_ref.model_dump(include={"rollout"})
-    layer |= {"plugins": config.plugins} if config.plugins else {}
+    layer |= trust_of(config)
     return restored(replace(stored_plan(run.config, layer)[0], reply_mode="free"), checkpoint)[0]
 
 
@@ -42,7 +43,7 @@ def strands_model(source: str | Path | None = None, overrides: Sequence[str] = (
 
     if source and any(Path(os.path.expanduser(source), name).exists() for name in ("results.json", "metadata.json")):
         run, checkpoint = find_checkpoint(source)
-        plan = stored_plan(run.config, command_line_layer(list(overrides)))[0]
+        plan = stored_plan(run.config, command_line_layer(overrides))[0]
     else:
         config, checkpoint = load_config("agent", overrides), None
         load_plugins(config.plugins)

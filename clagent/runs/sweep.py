@@ -115,7 +115,7 @@ def _places(plans: Sequence[tuple[str, Plan]], home: Path) -> dict[Path, Plan]:
         places[folder] = plan
     return places
 
-# %% ../../nbs/runs/sweep.ipynb #d9949dd8
+# %% ../../nbs/runs/sweep.ipynb #db45e310
 def _say(text: str) -> None:
     sys.stderr.write(printable(text) + "\n")
     sys.stderr.flush()
@@ -129,7 +129,7 @@ class _Job:
         plugins = ",".join(QuotedString(path, Quote.single).with_quotes() for path in plan.config.plugins)
         self.folder, self.stopped = folder, False
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "clagent", "resume", str(folder), f"plugins=[{plugins}]"],
+            [sys.executable, "-P", "-m", "clagent", "resume", str(folder), f"plugins=[{plugins}]", "trust=true"],
             env=os.environ | {SWEEP_PID: str(os.getpid())} | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_trackers', 'tracked']
 
-# %% ../../nbs/runs/tracking.ipynb #ee3a055d
+# %% ../../nbs/runs/tracking.ipynb #caae437c
 import json
 import os
 import re
@@ -19,10 +19,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from pydantic import BaseModel, Field, StrictInt
+
 from ..core.config import Config
 from ..core.errors import ClagentWarning, InputError, RunError, require
-from ..core.files import write_text
-from .run import Run
+from ..core.files import read_text, write_text
+from .run import Run, blaming, check_form
 
 # %% ../../nbs/runs/tracking.ipynb #bacf13d1
 def _wandb() -> ModuleType:
@@ -71,16 +73,23 @@ def _stage(results: Mapping[str, Any], step: int) -> tuple[int, str]:
     index = min(bisect_left(results["stage_ends"], step), len(results["stage_ends"]) - 1)
     return index, re.sub(r"\W", "_", Path(results["tasks"][index]).stem.lower())
 
-# %% ../../nbs/runs/tracking.ipynb #6b0d5153
+# %% ../../nbs/runs/tracking.ipynb #fa0cdd8d
+class _Sent(BaseModel):
+    id: str = Field(pattern=r"^[0-9a-f]{12}$")  # W&B makes file names of it
+    timestamp: str = Field(pattern=r"^\d{8}_\d{6}$")
+    project: str
+    step: StrictInt
+
+
 class _WandB:
     def __init__(self, run: Run) -> None:
         self._run, self._results, self._path = run, run.results, run.folder / "wandb" / "sent.json"
         self._path.parent.mkdir(exist_ok=True)
         fresh: dict[str, Any] = {"id": secrets.token_hex(6), "timestamp": f"{datetime.now():%Y%m%d_%H%M%S}", "step": -1}
         fresh["project"] = os.environ.get("WANDB_PROJECT") or run.config.trainer.project_name
-        self._sent: dict[str, Any] = (
-            json.loads(self._path.read_text(encoding="utf-8")) if self._path.exists() else fresh
-        )
+        with blaming(self._path):
+            self._sent: dict[str, Any] = json.loads(read_text(self._path, 10_000)) if self._path.exists() else fresh
+        check_form(_Sent, self._sent, self._path)
         write_text(self._path, json.dumps(self._sent))
         self._open(_stage(self._results, self._sent["step"] + 1))
 

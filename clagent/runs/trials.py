@@ -68,7 +68,7 @@ class Trial:
         files = (self.checkpoint / name for name in [*adapters, "actor/method.safetensors", "actor/state.json"])
         return sum(path.stat().st_size for path in files if path.exists())
 
-# %% ../../nbs/runs/trials.ipynb #724354b3
+# %% ../../nbs/runs/trials.ipynb #5b9ccb10
 _RESTATED = "seed", "tasks", "eval_tasks", "agent_proxy.reply_mode", "continual_learning.task_order"
 _IGNORED = "continual_learning.steps_per_task", "trainer.total_", "trainer.test_freq", "trainer.val_", "es_manager.val."
 
@@ -84,42 +84,33 @@ def _runs_in(folder: Path) -> Iterator[Run]:
 def _trial(run: Run) -> Trial:
     config, results = run._first_config, run.results
     settings = {k: v for k, v in essentials(config).items() if k not in _RESTATED and not k.startswith(_IGNORED)}
+    if len(results["success"]) <= len(results["stage_ends"]):
+        raise InputError(f"{run.folder / 'results.json'} is damaged: it is complete, and lacks the test of a stage.")
     last = checkpoints(run).get(results["stage_ends"][-1])
-    trial = Trial(run.folder, config.seed, settings | {"stage_ends": results["stage_ends"]}, results, run.rows(), last)
-    table = np.array(results["success"], dtype=float)
-    if table.shape != (len(results["stage_ends"]) + 1, len(results["tasks"])) or not np.isfinite(table).all():
-        raise ValueError("success is not a table of stages by tasks")
-    if missing := {"method", "reply_mode", "problems", "random", *_SCORES} - results.keys():
-        raise KeyError(min(missing))
-    return trial
+    return Trial(run.folder, config.seed, settings | {"stage_ends": results["stage_ends"]}, results, run.rows(), last)
 
 
 def find_trials(folders: Sequence[str | Path]) -> tuple[list[Trial], list[str]]:
     "The finished runs in or under `folders`, and a note on each unfinished one."
     runs, trials, notes = dict[Path, Run](), [], []
-    for folder in (Path(name).expanduser() for name in folders):
+    for folder in (Path(os.path.expanduser(name)) for name in folders):
         if not os.path.isdir(folder):
             raise InputError(f"{folder} {'is not a folder' if os.path.exists(folder) else 'does not exist'}.")
         if not (found := {run.folder.resolve(): run for run in _runs_in(folder)}):
             raise InputError(f"{folder} is not a run folder, and holds none.")
         runs |= found
     for run in runs.values():
-        try:
-            if run.kind != "stream":
-                notes.append(f"{run.folder.name} is left out: it is a {run.kind} run, and has its own summary.")
-            elif run.results["status"] == "complete":
-                trials.append(_trial(run))
-            else:
-                notes.append(f"{run.folder.name} is left out: its status is {run.results['status']}.")
-        except InputError:
-            raise
-        except (KeyError, IndexError, TypeError, ValueError) as error:
-            raise InputError(f"{run.folder / 'results.json'} is damaged: {error!r}") from None
+        if run.kind != "stream":
+            notes.append(f"{run.folder.name} is left out: it is a {run.kind} run, and has its own summary.")
+        elif run.finished:
+            trials.append(_trial(run))
+        else:
+            notes.append(f"{run.folder.name} is left out: its status is {run.results['status']}.")
     if not trials:
         raise InputError(" ".join(["There is no finished run to report.", *notes[:5]]))
     return trials, notes
 
-# %% ../../nbs/runs/trials.ipynb #299a556a
+# %% ../../nbs/runs/trials.ipynb #9bf0fa97
 def adapter_overlap(checkpoint: Path) -> np.ndarray:
     "The overlap of each two adapters in `checkpoint`, and what chance gives: `[2, adapters, adapters]`."
     path, layers = checkpoint / "actor" / "stack.safetensors", dict[str, dict[int, str]]()
@@ -130,9 +121,9 @@ def adapter_overlap(checkpoint: Path) -> np.ndarray:
                 if found and number.isdecimal():
                     layers.setdefault(layer, {})[int(number)] = key
             each = [_overlaps([file.get_tensor(keys[n]) for n in sorted(keys)]) for keys in layers.values()]
-    except (OSError, SafetensorError) as error:
+        return np.asarray(np.mean(each, axis=0)) if each else np.zeros((2, 0, 0))
+    except (OSError, SafetensorError, ValueError, TypeError) as error:
         raise InputError(f"{path} is missing or damaged: {error}") from None
-    return np.asarray(np.mean(each, axis=0)) if each else np.zeros((2, 0, 0))
 
 
 def _overlaps(matrices: Sequence[np.ndarray]) -> np.ndarray:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['generators', 'on_cpu', 'Replica']
 
-# %% ../../nbs/scale/replica.ipynb #0367291d
+# %% ../../nbs/scale/replica.ipynb #7e8ed069
 import random
 import socket
 import sys
@@ -19,6 +19,7 @@ from torch import Tensor, distributed
 
 from ..core.config import Config
 from ..core.records import Request, Sample
+from ..policy.adapters import Adapters
 from ..policy.model import Policy, load_policy
 from ..policy.sampler import LocalSampler
 from ..policy.tree import spread
@@ -42,7 +43,26 @@ def _follow(python: Any, numpy: Any, cpu: Tensor, seed: int) -> None:
 def on_cpu(state: State) -> State:
     return {name: {key: tensor.detach().cpu() for key, tensor in part.items()} for name, part in state.items()}
 
-# %% ../../nbs/scale/replica.ipynb #91ea06fe
+# %% ../../nbs/scale/replica.ipynb #80848bfc
+class _Copy:
+    "A sampler on a model of its own, which follows the learner's `adapters`."
+
+    def __init__(self, config: Config, adapters: Adapters) -> None:
+        megabytes = config.actor_rollout_ref.rollout.kv_cache_mb
+        self.sampler = LocalSampler(load_policy(config), megabytes, config.micro_batch_tokens)
+        self._source, self._copied = adapters, -1  # the version that the copy has
+
+    def follow(self, running: list[str]) -> None:
+        "Take on any newer weights, and use the adapters `running`."
+        adapters = self.sampler.policy.adapters
+        if self._copied != self._source.version:
+            adapters.arrange(self._source.layout())
+            adapters.assign(self._source.weights())
+            self._copied = self._source.version
+        if adapters.running != running:
+            adapters.run(running)
+
+# %% ../../nbs/scale/replica.ipynb #318fd727
 class Replica:
     "The worker `rank`, whose `learner` is made by this function."
 
@@ -64,8 +84,7 @@ class Replica:
         distributed.init_process_group(backend, store=store, rank=self.rank, world_size=count, timeout=patience)
 
     def build(self, config: Config) -> None:
-        self._sampler: LocalSampler | None = None
-        self._copied = -1  # the version of the adapters that the sampler's model has
+        self._copy: _Copy | None = None
         self.config, self.learner = config, self._make(load_policy(config), config)
         self.adapters = self.learner.policy.adapters
 
@@ -92,9 +111,9 @@ class Replica:
     ) -> tuple[dict[str, float], State, Parcel] | None:
         "The metrics, the new weights, and what the method holds now."
         policy = self.learner.policy
-        if self._sampler:
-            self._sampler.cache.spare()
-            self._sampler.forget()
+        if self._copy:
+            self._copy.sampler.cache.spare()
+            self._copy.sampler.forget()
         method = unwrap(parcel, policy)
         self.learner.penalty = method.penalty if method else dict
         _follow(*drawing)
@@ -107,17 +126,9 @@ class Replica:
 
     def sample(self, requests: Sequence[Request], running: list[str], afresh: bool) -> dict[int, Sample]:
         "This worker's part of the replies, by their place among the `requests`."
-        if self._sampler is None:
-            megabytes = self.config.actor_rollout_ref.rollout.kv_cache_mb
-            self._sampler = LocalSampler(load_policy(self.config), megabytes, self.config.micro_batch_tokens)
-        adapters = self._sampler.policy.adapters
-        if self._copied != self.adapters.version:
-            adapters.arrange(self.adapters.layout())
-            adapters.assign(self.adapters.weights())
-            self._copied = self.adapters.version
-        if adapters.running != running:
-            adapters.run(running)
+        self._copy = self._copy or _Copy(self.config, self.adapters)
+        self._copy.follow(running)
         if afresh:
-            self._sampler.forget()
+            self._copy.sampler.forget()
         own = spread([request.prompt for request in requests], self.learner.count)[self.rank]
-        return dict(zip(own, self._sampler.sample([requests[index] for index in own]), strict=True))
+        return dict(zip(own, self._copy.sampler.sample([requests[index] for index in own]), strict=True))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VllmSampler']
 
-# %% ../../nbs/scale/vllm.ipynb #49f77b58
+# %% ../../nbs/scale/vllm.ipynb #61f2ee74
 import os
 import shutil
 import tempfile
@@ -18,13 +18,13 @@ from ..core.config import Config
 from ..core.errors import InputError, RunError
 from ..core.records import Request, Sample, Tokens
 from ..policy.adapters import save_joined
-from ..policy.drawing import Reply, draw
+from ..policy.drawing import Reply, decide_from
 from ..policy.head import log_distribution
 from ..policy.model import Policy
 from ..policy.tree import PrefixTree
 from .vllm_engines import Engine, Job
 
-# %% ../../nbs/scale/vllm.ipynb #a6e547a1
+# %% ../../nbs/scale/vllm.ipynb #db61df57
 _MOST_IDS = 128  # in one request to vLLM
 _Branch = tuple[Tokens, Tokens]  # the tokens so far, and those on offer
 
@@ -48,10 +48,7 @@ def _choose(engine: Engine, replies: Sequence[Reply]) -> None:
             waiting.setdefault(((*reply.request.prompt, *reply.tokens), reply.allowed or ()), []).append(reply)
         for own, scores in zip(waiting.values(), _offered(engine, list(waiting)), strict=True):
             for reply in own:
-                temperature = reply.request.temperature
-                logp = (torch.tensor([scores]) / (temperature or 1.0)).log_softmax(-1)
-                (column,), (logprob,) = draw(logp, [0], [reply.rng.random()] if temperature else None)
-                reply.decide(column, logprob)
+                decide_from(reply, torch.tensor(scores))
 
 # %% ../../nbs/scale/vllm.ipynb #3b64d4c1
 def _job(reply: Reply) -> Job:
@@ -67,7 +64,7 @@ def _write(engine: Engine, replies: Sequence[Reply]) -> None:
             if not reply.done:
                 reply.decide(token, logprob)
 
-# %% ../../nbs/scale/vllm.ipynb #c0a0e4e9
+# %% ../../nbs/scale/vllm.ipynb #fba2c4dc
 @torch.no_grad()
 def _check_probabilities(engine: Engine, policy: Policy, free: bool) -> None:
     prompt, tree = policy.chat.prompt((("user", "Name a colour."),)), PrefixTree()
@@ -86,7 +83,7 @@ def _check_probabilities(engine: Engine, policy: Policy, free: bool) -> None:
         if abs(plain - cool) < 1e-2:
             raise InputError("Start the vLLM server with --logprobs-mode processed_logprobs.")
 
-
+# %% ../../nbs/scale/vllm.ipynb #7901f1ef
 class VllmSampler:
     "Samples from `engine`, with whatever adapters of `policy` are running. They may add up to `rank`."
 

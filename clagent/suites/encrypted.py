@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['seal', 'unseal']
 
-# %% ../../nbs/suites/encrypted.ipynb #ebbd0b1a
+# %% ../../nbs/suites/encrypted.ipynb #e8ff9c8f
 import base64
 import hashlib
 import re
@@ -17,7 +17,7 @@ from ..core.agent_config import Benchmark
 from ..core.errors import InputError
 from ..core.tables import read_table
 from ..envs.answers import normalised
-from .base import SUITES, Item, Suite, labelled
+from .base import SUITES, Item, Suite
 
 # %% ../../nbs/suites/encrypted.ipynb #7b745aa6
 def _xor(data: bytes, key: bytes) -> bytes:
@@ -31,14 +31,13 @@ def seal(text: str, key: bytes) -> str:
 def unseal(text: str, key: bytes) -> str:
     return _xor(base64.b64decode("".join(text.split()), validate=True), key).decode()
 
-# %% ../../nbs/suites/encrypted.ipynb #c68f370f
+# %% ../../nbs/suites/encrypted.ipynb #e11c418c
 def _garbled(text: str) -> bool:
     controls, rare = len(re.findall("[\0-\b\v\f\x0e-\x1f\x7f]", text)), len(re.findall("[`{|}~]", text))
-    return controls > len(text) / 50 or (
-        len(text) > 20 and " " not in text and text.isascii() and rare > len(text) / 20
-    )
+    unbroken = len(text) > 20 and " " not in text and text.isascii()
+    return controls > len(text) / 50 or (unbroken and rare > len(text) / 20)
 
-
+# %% ../../nbs/suites/encrypted.ipynb #f1d9d2a0
 def _opened(cell: str, key: bytes, where: str) -> str:
     try:
         text = unseal(cell, key)
@@ -58,29 +57,26 @@ def _items(path: Path, question: str, derive: Callable[[bytes], bytes], has_ids:
         items.append(Item(str(row.get("id", index)).strip(), asked, gold, str(row["topic"]), key=key))
     return items
 
-# %% ../../nbs/suites/encrypted.ipynb #c92d9871
+# %% ../../nbs/suites/encrypted.ipynb #c0989fbb
 class _BrowseComp(Suite):
     instruction = (
         "Reply in three labelled lines. Explanation: how you know. Exact Answer: the answer alone. "
         "Confidence: how sure you are, from 0% to 100%."
     )
+    label = "exact answer"
 
     def read(self, path: Path, settings: Benchmark) -> list[Item]:
         return _items(path, "problem", lambda canary: hashlib.sha256(canary).digest(), has_ids=False)
-
-    def answer(self, reply: str) -> str:
-        return labelled(reply, "exact answer") or reply.strip()
 
     def score(self, item: Item, answer: str) -> float:
         return float(normalised(answer) == normalised(item.gold or ""))
 
 
 class _Xbench(Suite):
+    label = "最终答案"
+
     def read(self, path: Path, settings: Benchmark) -> list[Item]:
         return _items(path, "prompt", lambda canary: canary, has_ids=True)
-
-    def answer(self, reply: str) -> str:
-        return labelled(reply, "最终答案") or reply.strip()
 
     def score(self, item: Item, answer: str) -> float:
         return float(answer.strip() == (item.gold or "").strip())

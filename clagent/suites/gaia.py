@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/suites/gaia.ipynb #54caae01
+# %% ../../nbs/suites/gaia.ipynb #53817910
 import math
 import re
 import string
@@ -14,9 +14,9 @@ from pathlib import Path
 from ..core.agent_config import Benchmark
 from ..core.errors import InputError
 from ..core.tables import read_table
-from .base import SUITES, Item, Suite, labelled
+from .base import SUITES, Item, Suite
 
-# %% ../../nbs/suites/gaia.ipynb #9fb3aae1
+# %% ../../nbs/suites/gaia.ipynb #e8fa4dca
 def _number(text: str) -> float | None:
     try:
         return float(text)
@@ -28,9 +28,8 @@ def _same(answer: str, gold: str, ignored: str) -> bool:
     if (value := _number(gold)) is not None:
         given = _number(re.sub("[$%,]", "", answer))
         return (math.inf if given is None else given) == value
-    first, second = (
-        re.sub(r"\s", "", text).lower().translate(str.maketrans("", "", ignored)) for text in (answer, gold)
-    )
+    removal = str.maketrans("", "", ignored)
+    first, second = (re.sub(r"\s", "", text).lower().translate(removal) for text in (answer, gold))
     return first == second
 
 
@@ -40,11 +39,10 @@ def _is_correct(answer: str, gold: str) -> bool:
         return len(ours) == len(theirs) and all(_same(*pair, "") for pair in zip(ours, theirs, strict=True))
     return _same(answer, gold, string.punctuation)
 
-# %% ../../nbs/suites/gaia.ipynb #6d129bc4
+# %% ../../nbs/suites/gaia.ipynb #ef8cbc67
 def _metadata(path: Path, split: str) -> Path:
-    options = [
-        path / inner / f"metadata.{kind}" for inner in ("", split, f"2023/{split}") for kind in ("parquet", "jsonl")
-    ]
+    folders = path, path / split, path / "2023" / split
+    options = [folder / f"metadata.{kind}" for folder in folders for kind in ("parquet", "jsonl")]
     if path.is_dir() and not any(map(Path.is_file, options)):
         raise InputError(f"{path} has no metadata.parquet or metadata.jsonl, also not under 2023/{split}.")
     return next(filter(Path.is_file, options), path)
@@ -55,16 +53,15 @@ class _Gaia(Suite):
         "Work the question out. End with the line FINAL ANSWER: and then only a number without units or separators, "
         "or as few words as will do, or a list of those with commas between them."
     )
+    label = "final answer"
     judged = False
 
     def download(self, name: str, settings: Benchmark) -> str:
         return f"2023/{settings.split}/*" if "metadata" not in name else f"{name.rpartition('/')[0]}/*".lstrip("/")
 
     def read(self, path: Path, settings: Benchmark) -> list[Item]:
-        file, roles = (
-            _metadata(path, settings.split),
-            {"id": ["task_id"], "question": ["Question"], "gold": ["Final answer"]},
-        )
+        file = _metadata(path, settings.split)
+        roles = {"id": ["task_id"], "question": ["Question"], "gold": ["Final answer"]}
         table, items = read_table(file, roles, optional={"level": ["Level"], "file": ["file_name"]}), []
         for index, row in enumerate(table.rows):
             key, question, gold, level, name = (str(row[role]).strip() for role in (*roles, "level", "file"))
@@ -73,9 +70,6 @@ class _Gaia(Suite):
             attachment = file.parent / name if name else None
             items.append(Item(key, question, None if gold in ("", "?") else gold, level, attachment))
         return items
-
-    def answer(self, reply: str) -> str:
-        return labelled(reply, "final answer") or reply.strip()
 
     def score(self, item: Item, answer: str) -> float:
         return float(_is_correct(answer, item.gold or ""))

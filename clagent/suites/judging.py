@@ -20,7 +20,7 @@ from ..scale.hosted import HostedSpeaker
 from ..scale.needs import check_url
 from .base import Item, Suite
 
-# %% ../../nbs/suites/judging.ipynb #af832698
+# %% ../../nbs/suites/judging.ipynb #082d5f79
 class UnreadableVerdict(Exception):
     pass
 
@@ -33,24 +33,23 @@ _JUDGE = (
 )
 
 
+_VERDICT = r"(?<![a-z])(?:correct|结论)[\W_]{0,4}?[:：][\W_]{0,9}(yes|no|true|false|不?正确|错误)(?![a-z/])"
+
+
 def _verdict(text: str) -> bool:
-    words = re.findall(
-        r"(?<![a-z])(?:correct|结论)[\W_]{0,4}?[:：][\W_]{0,9}(yes|no|true|false|不?正确|错误)(?![a-z/])", text.lower()
-    )
-    if not words:
-        raise UnreadableVerdict(
-            "The judge's verdict cannot be read. It has no line that says `correct` with yes or no."
-        )
+    if not (words := re.findall(_VERDICT, text.lower())):
+        message = "The judge's verdict cannot be read. It has no line that says `correct` with yes or no."
+        raise UnreadableVerdict(message)
     return words[-1] in ("yes", "true", "正确")
 
-# %% ../../nbs/suites/judging.ipynb #e4904abe
+# %% ../../nbs/suites/judging.ipynb #4df97971
 def _confidence(reply: str) -> float:
     "As the reply states it. None is full confidence."
     found = re.findall(r"(?i)confidence[^:：\n]{0,20}[:：][^\d.\n]{0,20}(\d{1,3}(?:\.\d+)?|\.\d+)\s*(%?)", reply)
     number, percent = found[-1] if found else ("100", "%")
     return min(1.0, float(number) / (100 if percent or "." not in number or float(number) > 1 else 1))
 
-
+# %% ../../nbs/suites/judging.ipynb #68bd8e8c
 def mark(suite: Suite, item: Item, reply: str, answer: str, judge: Speaker | None) -> dict[str, Any]:
     "Whether the `answer` in `reply` is correct, its score by the benchmark's rule, and its confidence."
     if item.gold is None:
@@ -61,7 +60,7 @@ def mark(suite: Suite, item: Item, reply: str, answer: str, judge: Speaker | Non
         correct = _verdict(judge((("system", _JUDGE), ("user", case))).text)
     return {"correct": correct, "score": score, "confidence": _confidence(reply)}
 
-# %% ../../nbs/suites/judging.ipynb #09b96f00
+# %% ../../nbs/suites/judging.ipynb #6610f78d
 def check_judge(config: Config) -> None:
     if bool(config.benchmark.judge_model) != bool(config.benchmark.judge_url):
         raise InputError("A judge needs both benchmark.judge_model and benchmark.judge_url.")
@@ -75,7 +74,6 @@ def judge_of(config: Config) -> Iterator[Speaker | None]:
     if not config.benchmark.judge_model:
         yield None
         return
-    with closing(
-        Client(config.endpoint.model_copy(update={"url": config.benchmark.judge_url}), "JUDGE_API_KEY")
-    ) as client:
+    endpoint = config.endpoint.model_copy(update={"url": config.benchmark.judge_url})
+    with closing(Client(endpoint, "JUDGE_API_KEY")) as client:
         yield HostedSpeaker(client, config.benchmark.judge_model, temperature=0, max_tokens=2048)

@@ -21,7 +21,10 @@ from ..core.files import read_text
 from ..core.text_tables import json_values
 from .base import SUITES, Item, Suite
 
-# %% ../../nbs/suites/locomo.ipynb #ec47e2f2
+# %% ../../nbs/suites/locomo.ipynb #17fc5c0b
+_SEVERAL, _OPEN, _UNANSWERABLE = "1", "3", "5"  # the categories with a rule of their own
+
+
 def _words(text: str) -> Counter[str]:
     plain = re.sub(r"\b(a|an|the|and)\b", " ", text.lower().translate(str.maketrans("", "", string.punctuation)))
     return Counter(Stemmer.Stemmer("porter").stemWords(plain.split()))
@@ -33,13 +36,13 @@ def _f1(answer: str, gold: str) -> float:
 
 
 def _score(answer: str, gold: str, category: str) -> float:
-    if category == "5":  # the conversation does not say
+    if category == _UNANSWERABLE:
         return float(any(phrase in answer.lower() for phrase in ("no information available", "not mentioned")))
-    if category == "1":  # several things
+    if category == _SEVERAL:
         return fmean(max(_f1(part, wanted) for part in answer.split(",")) for wanted in gold.split(","))
-    return _f1(answer, gold.partition(";")[0] if category == "3" else gold)
+    return _f1(answer, gold.partition(";")[0] if category == _OPEN else gold)
 
-# %% ../../nbs/suites/locomo.ipynb #854de140
+# %% ../../nbs/suites/locomo.ipynb #2265a5fe
 def _sessions(talk: dict[str, Any]) -> list[dict[str, str]]:
     "For each session, its lines by their ids."
     names = sorted((name for name in talk if re.fullmatch(r"session_\d+", name)), key=lambda name: int(name[8:]))
@@ -59,10 +62,13 @@ def _items(sample: dict[str, Any], name: str) -> list[Item]:
     record, items = tuple(tuple(session.values()) for session in sessions), []
     for index, qa in enumerate(sample["qa"]):
         category, cited = str(int(qa["category"])), re.findall(r"D\d+:\d+", str(qa.get("evidence", "")))
-        gold = "Not mentioned" if category == "5" else str(qa["answer"])
+        gold = "Not mentioned" if category == _UNANSWERABLE else str(qa["answer"])
         evidence, key = tuple(lines[key] for key in cited if key in lines), f"{sample.get('sample_id', name)}:{index}"
         items.append(Item(key, qa["question"].strip(), gold, category, record=record, evidence=evidence))
     return items
+
+# %% ../../nbs/suites/locomo.ipynb #f978dcd4
+_MAX_BYTES = 256_000_000
 
 
 class _Locomo(Suite):
@@ -71,7 +77,7 @@ class _Locomo(Suite):
     def read(self, path: Path, settings: Benchmark) -> list[Item]:
         items = []
         for file in sorted(path.glob("[!.]*.json")) if path.is_dir() else [path]:
-            values = [value for _, value in json_values(read_text(file, 256_000_000), str(file))]
+            values = [value for _, value in json_values(read_text(file, _MAX_BYTES), str(file))]
             samples = values[0] if len(values) == 1 and isinstance(values[0], list) else values
             for index, sample in enumerate(samples):
                 try:

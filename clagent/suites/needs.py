@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['check_benchmark']
 
-# %% ../../nbs/suites/needs.ipynb #da88e32e
+# %% ../../nbs/suites/needs.ipynb #16fbe244
 import warnings
 from typing import Any
 
 from ..agents.task import AGENTS
 from ..core.config import Config
 from ..core.errors import ClagentWarning, InputError, check_installed
-from .base import SUITES, load_items
+from .base import load_items, suite_of
 from .judging import check_judge
 from ..tools.registry import make_tools
 
-# %% ../../nbs/suites/needs.ipynb #ab288a72
+# %% ../../nbs/suites/needs.ipynb #9de8e45e
 def check_benchmark(config: Config) -> dict[str, Any]:
     "What `results.json` says of the benchmark before it is answered."
     settings = config.benchmark
@@ -25,7 +25,7 @@ def check_benchmark(config: Config) -> dict[str, Any]:
     if settings.agent and settings.agent not in AGENTS.names():
         raise InputError(f"No agent {settings.agent!r} is registered. Name the file that does so in plugins=[...].")
     make_tools([] if settings.agent else settings.tools, config.tools)
-    items, judged = load_items(settings), SUITES[settings.name or ""].judged
+    items, judged = load_items(settings), suite_of(settings).judged
     if config.memory in ("replay", "mem0", "graph") and not (settings.checkpoint or items[0].record):
         notice = f"memory={config.memory} stays empty on {settings.name}. benchmark.checkpoint brings a trained one."
         warnings.warn(notice, ClagentWarning, stacklevel=2)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['score_predictions']
 
-# %% ../../nbs/suites/predictions.ipynb #24a5b959
+# %% ../../nbs/suites/predictions.ipynb #d5a0dd20
 import warnings
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -15,12 +15,12 @@ from ..core.config import Config
 from ..core.errors import ClagentWarning, ContextFull, InputError
 from ..core.grids import shown
 from ..core.tables import read_table
-from .base import SUITES, Item, load_items
+from .base import Item, load_items, suite_of
 from .encrypted import unseal
 from .judging import UnreadableVerdict, judge_of, mark
 from .totals import totals
 
-# %% ../../nbs/suites/predictions.ipynb #202f1977
+# %% ../../nbs/suites/predictions.ipynb #7dcd27ee
 _IDS = ["task_id", "id", "question_id", "index"]
 _REPLIES = ["model_answer", "sealed_answer", "prediction", "predicted_answer", "pred", "model_output", "model_response"]
 _REPLIES += ["completion", "response", "reply", "output", "answer"]
@@ -46,7 +46,7 @@ def _rows(path: str, items: Mapping[str, Item]) -> tuple[str, list[tuple[str, st
         _warn(f"The column 'answer' of {path} is taken as the prediction. If another is, name that one model_answer.")
     return column, [(str(row["id"]).strip(), _text(row["reply"])) for row in table.rows]
 
-
+# %% ../../nbs/suites/predictions.ipynb #8c5f1c93
 def _replies(path: str, items: Mapping[str, Item]) -> tuple[str, dict[str, list[str]]]:
     (column, rows), replies = _rows(path, items), dict[str, list[str]]()
     strays = [key for key, _ in rows if key not in items]
@@ -56,26 +56,24 @@ def _replies(path: str, items: Mapping[str, Item]) -> tuple[str, dict[str, list[
         except ValueError:
             raise InputError(f"{path}: the answer to {key!r} was not sealed with this benchmark's canary.") from None
     if not replies or ("0" in items and "0" not in replies and set(strays) == {str(len(items))}):
-        raise InputError(
-            f"The ids in {path} are not the questions'. It has {strays[0][:80]!r}; theirs start at {min(items)!r}."
-        )
+        found = f"It has {strays[0][:80]!r}; theirs start at {min(items)!r}."
+        raise InputError(f"The ids in {path} are not the questions'. {found}")
     if len(counts := {len(own): key for key, own in replies.items()}) > 1:
-        raise InputError(
-            f"{path} has {max(counts)} rows for {counts[max(counts)]!r}, and {min(counts)} for {counts[min(counts)]!r}."
-        )
+        most, least = max(counts), min(counts)
+        raise InputError(f"{path} has {most} rows for {counts[most]!r}, and {least} for {counts[least]!r}.")
     if strays:
         _warn(f"{len(strays)} rows of {path} are for no question, such as {strays[0][:80]!r}.")
     if not any(reply.strip() for own in replies.values() for reply in own):
         _warn(f"Every {column} in {path} is empty.")
     return column, replies
 
-# %% ../../nbs/suites/predictions.ipynb #8f1aec93
+# %% ../../nbs/suites/predictions.ipynb #90cf9612
 def score_predictions(config: Config, path: str) -> dict[str, Any]:
     "The totals for the benchmark that `config` names."
     name, items = config.benchmark.name or "", {item.id: item for item in load_items(config.benchmark)}
     if not (items := {key: item for key, item in items.items() if item.gold is not None}):
         raise InputError(f"{config.benchmark.path} has no answers. GAIA's test split is scored by its leaderboard.")
-    suite, (column, replies) = SUITES[name], _replies(path, items)
+    suite, (column, replies) = suite_of(config.benchmark), _replies(path, items)
     repeats = max(map(len, replies.values()))
 
     def marked(item: Item, reply: str) -> dict[str, Any]:

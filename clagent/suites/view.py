@@ -12,17 +12,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/suites/view.ipynb #470a937e
-_SHARES: tuple[str, ...] = (
-    "accuracy",
-    "accuracy_without_errors",
-    "f1",
-    "best_of_n",
-    "majority",
-    "calibration_error",
-    "evidence_recall",
-)
-_SHARES += "trimmed", "cut_short"
+# %% ../../nbs/suites/view.ipynb #d6e4e3cf
+_SHARES = ["accuracy", "accuracy_without_errors", "f1", "best_of_n", "majority", "calibration_error"]
+_SHARES += ["evidence_recall", "trimmed", "cut_short"]
 
 
 def progress(results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> str:
@@ -40,7 +32,7 @@ def summary(results: Mapping[str, Any]) -> str:
     title = "{benchmark}: {questions} questions × {repeats}, {marked_by}, {status}".format_map(results)
     return f"{title}\n\n{scores(results)}".strip()
 
-
+# %% ../../nbs/suites/view.ipynb #dd1b5d83
 def figure(results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> "Figure":
     from clagent.eval.figures import InlineFigure, plain_label
 

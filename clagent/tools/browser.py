@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['rendered']
 
-# %% ../../nbs/tools/browser.ipynb #71698dc3
+# %% ../../nbs/tools/browser.ipynb #f8c93470
 import os
 import shutil
 import time
@@ -15,9 +15,9 @@ from typing import Any
 from ..core.agent_config import Tools
 from ..core.errors import InputError, check_installed, require
 from .registry import TOOLS, Tool, ToolError, one_page
-from .web import fetch
+from .web import Page, fetch
 
-# %% ../../nbs/tools/browser.ipynb #57119d4c
+# %% ../../nbs/tools/browser.ipynb #e32c1d20
 _OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND", "--force-webrtc-ip-handling-policy=disable_non_proxied_udp"]
 _OFFLINE += ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
@@ -29,6 +29,10 @@ def _chromium(settings: Tools) -> str:
     return found
 
 
+def _fulfil(route: Any, page: Page) -> None:
+    route.fulfill(body=page.body, content_type=page.headers["Content-Type"])
+
+
 def _serve(route: Any, settings: Tools, deadline: float) -> None:
     request, left = route.request, deadline - time.monotonic()
     try:
@@ -38,27 +42,21 @@ def _serve(route: Any, settings: Tools, deadline: float) -> None:
     except ToolError:
         route.abort()  # the page is shown without that part
     else:
-        route.fulfill(body=page.body, content_type=page.headers["Content-Type"])
+        _fulfil(route, page)
 
-# %% ../../nbs/tools/browser.ipynb #ced89b2d
+# %% ../../nbs/tools/browser.ipynb #839f3510
 def _render(url: str, selector: str, settings: Tools) -> str:
     api, first = require("playwright.sync_api", "browser"), fetch(url, settings)
     root = hasattr(os, "geteuid") and os.geteuid() == 0  # for whom the sandbox does not start
     try:
         with api.sync_playwright() as driver:
-            browser = driver.chromium.launch(
-                executable_path=_chromium(settings), args=_OFFLINE, chromium_sandbox=not root
-            )
-            page, deadline = (
-                browser.new_page(service_workers="block", accept_downloads=False),
-                time.monotonic() + settings.timeout,
-            )
+            program = _chromium(settings)
+            browser = driver.chromium.launch(executable_path=program, args=_OFFLINE, chromium_sandbox=not root)
+            page = browser.new_page(service_workers="block", accept_downloads=False)
+            deadline = time.monotonic() + settings.timeout
             page.set_default_timeout(1000 * settings.timeout)
             page.context.route("**/*", lambda route: _serve(route, settings, deadline))
-            page.route(
-                lambda own: own == first.url,
-                lambda r: r.fulfill(body=first.body, content_type=first.headers["Content-Type"]),
-            )
+            page.route(lambda own: own == first.url, lambda route: _fulfil(route, first))
             page.goto(first.url, wait_until="networkidle")
             return str(page.locator(f"css={selector or 'body'}").first.inner_text()).strip()[: settings.max_bytes]
     except api.Error as error:
@@ -70,7 +68,7 @@ def rendered(url: str, selector: str, settings: Tools) -> str:
     with ThreadPoolExecutor(1) as pool:  # Playwright refuses a thread that has an event loop
         return pool.submit(_render, url, selector, settings).result()
 
-
+# %% ../../nbs/tools/browser.ipynb #aa019447
 def _browse(settings: Tools) -> Tool:
     check_installed("playwright", "browser")
     if not settings.allowed_domains:

@@ -15,8 +15,8 @@ from typing import Any
 
 from .registry import ToolError, register_tool
 
-# %% ../../nbs/tools/calculator.ipynb #1bfc9097
-_MAX_BITS = 3322
+# %% ../../nbs/tools/calculator.ipynb #d7a26548
+_MAX_BITS = math.ceil(1000 * math.log2(10))
 
 
 def _bits(value: Fraction) -> int:
@@ -28,21 +28,20 @@ def _power(base: Fraction, exponent: Fraction) -> Any:
         raise OverflowError
     return base**exponent
 
-
+# %% ../../nbs/tools/calculator.ipynb #e25325bd
 def _round(value: Fraction, places: Fraction = Fraction()) -> Fraction:
     scale = _power(Fraction(10), places)
     return Fraction(math.floor(abs(value) * scale + Fraction(1, 2)) * (1 if value > 0 else -1) / scale)
 
-
+# %% ../../nbs/tools/calculator.ipynb #0f88ab5b
 _OPERATORS: dict[type, Callable[..., Any]] = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 _OPERATORS |= {ast.Div: operator.truediv, ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: _power}
 _OPERATORS |= {ast.USub: operator.neg, ast.UAdd: operator.pos}
+_FROM_MATH = "sqrt", "exp", "log", "log10", "sin", "cos", "tan", "floor", "ceil"
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"abs": abs, "min": min, "max": max, "round": _round}
-_FUNCTIONS |= {
-    name: getattr(math, name) for name in ("sqrt", "exp", "log", "log10", "sin", "cos", "tan", "floor", "ceil")
-}
+_FUNCTIONS |= {name: getattr(math, name) for name in _FROM_MATH}
 
-# %% ../../nbs/tools/calculator.ipynb #151f1e30
+# %% ../../nbs/tools/calculator.ipynb #580b9e41
 def _value(node: ast.expr) -> Fraction:
     match node:
         case ast.Constant(value=int() | float() as number):
@@ -61,15 +60,18 @@ def _value(node: ast.expr) -> Fraction:
         raise OverflowError
     return exact
 
+# %% ../../nbs/tools/calculator.ipynb #498e9caf
+_MAX_CHARS = 1000
+_SIGNS = str.maketrans({"^": "**", "×": "*", "÷": "/", "−": "-"})
+
 
 @register_tool
 def calculate(expression: str) -> str:
     "Work out arithmetic, such as (3 + 4) * 2."
-    if len(expression) > 1000:
-        raise ToolError("An expression may have 1,000 characters.")
+    if len(expression) > _MAX_CHARS:
+        raise ToolError(f"An expression may have {_MAX_CHARS:,} characters.")
     try:
-        text = expression.strip().replace("^", "**").replace("×", "*").replace("÷", "/").replace("−", "-")
-        value = _value(ast.parse(text, mode="eval").body)
+        value = _value(ast.parse(expression.strip().translate(_SIGNS), mode="eval").body)
         return str(value) if value.denominator == 1 else f"{float(value):.12g}"
     except OverflowError:
         raise ToolError("A number is too large.") from None

@@ -11,7 +11,10 @@ import json
 from ..core.agent_config import Tools
 from .registry import TOOLS, Tool, ToolError
 
-# %% ../../nbs/tools/graph.ipynb #7c641879
+# %% ../../nbs/tools/graph.ipynb #9516eb07
+_MAX_ROWS = 100
+
+
 def _sparql(settings: Tools) -> Tool:
     from clagent.rdf.sparql import QueryError, run_query  # these need the extra `graph`
     from clagent.rdf.static import open_graph
@@ -21,7 +24,7 @@ def _sparql(settings: Tools) -> Tool:
     def sparql(query: str) -> str:
         "Run a read-only SPARQL query on the graph."
         try:
-            rows, cut = run_query(graph, query, settings.timeout, 100)
+            rows, cut = run_query(graph, query, settings.timeout, _MAX_ROWS)
         except QueryError as error:
             raise ToolError(str(error)) from None
         return "|".join([*(" ".join(own.values()) for own in rows), *["and more"] * cut])[: settings.page_chars]

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Tool', 'TOOLS', 'ToolError', 'ToolDown', 'register_tool', 'make_tools', 'one_page']
 
-# %% ../../nbs/tools/registry.ipynb #0cffc33f
+# %% ../../nbs/tools/registry.ipynb #3a9f78bc
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -38,9 +39,9 @@ def register_tool(function: _T) -> _T:
 def make_tools(names: Iterable[str], settings: Tools) -> dict[str, Tool]:
     return {name: TOOLS[name](settings) for name in names}
 
-# %% ../../nbs/tools/registry.ipynb #ec6ef560
+# %% ../../nbs/tools/registry.ipynb #248726d8
 def one_page(text: str, page: int, size: int) -> str:
-    pages = max(1, -(-len(text) // size))
+    pages = max(1, math.ceil(len(text) / size))
     if not 1 <= page <= pages:
         raise ToolError(f"There is no page {page}. The pages are 1 to {pages}.")
     return text[(page - 1) * size : page * size] + f"\n[Page {page} of {pages}]" * (pages > 1)

@@ -49,7 +49,7 @@ def _is_allowed(host: str, domains: Iterable[str]) -> bool:
     names = [_ascii(domain.removeprefix("*.")) for domain in domains]
     return any(name in ("*", host) or host.endswith(f".{name}") for name in names)
 
-# %% ../../nbs/tools/web.ipynb #c32220e4
+# %% ../../nbs/tools/web.ipynb #e0c1d9eb
 def _is_public(text: str) -> bool:
     address = ipaddress.ip_address(text.partition("%")[0])
     if isinstance(address, ipaddress.IPv6Address):
@@ -61,7 +61,7 @@ def _is_public(text: str) -> bool:
             return False
     return address.is_global and not (address.is_multicast or address.is_reserved)
 
-
+# %% ../../nbs/tools/web.ipynb #1e8b5fb4
 class _Trusting(Tools):
     server: tuple[bool, str, int]
 
@@ -72,9 +72,8 @@ def trusting(settings: Tools, url: str) -> Tools:
 
 
 def _addresses(target: _Target, settings: Tools) -> list[str]:
-    if not (named := isinstance(settings, _Trusting) and settings.server == target[:3]) and not _is_allowed(
-        target.host, settings.allowed_domains
-    ):
+    named = isinstance(settings, _Trusting) and settings.server == target[:3]
+    if not (named or _is_allowed(target.host, settings.allowed_domains)):
         raise ToolError(f"{target.host} is not among the allowed domains (tools.allowed_domains).")
     found = [str(entry[4][0]) for entry in socket.getaddrinfo(target.host, target.port, type=socket.SOCK_STREAM)]
     if not (named or settings.allow_private or all(map(_is_public, found))):
