@@ -1,0 +1,91 @@
+"""What programs are written against. A line of interface.txt may be added, or gain optional arguments, and never go."""
+
+import argparse
+import inspect
+import subprocess
+import sys
+import typing
+from pathlib import Path
+
+from pydantic import BaseModel
+
+import clagent
+from clagent.continual.base import METHODS
+from clagent.core.config import Config, CustomEnv
+from clagent.envs.play import describe_envs
+from clagent.graph.agent import Answer, GraphAgent
+from clagent.memory.context import MEMORIES
+from clagent.runs.cli import _parser
+from clagent.runs.compose import presets
+from clagent.tools.registry import TOOLS
+
+PINNED = Path(__file__).with_name("interface.txt")
+
+
+def signature(function):
+    def bare(own):
+        default = inspect.Parameter.empty if own.default is own.empty else ... if callable(own.default) else own.default
+        return own.replace(annotation=own.empty, default=default)
+
+    return str(inspect.Signature([bare(own) for own in inspect.signature(function).parameters.values()]))
+
+
+def members(cls, names=None):
+    for name in names or [name for name in vars(cls) if name[0] != "_" or name == "__init__"]:
+        member = getattr(cls, name)
+        yield f"{cls.__name__}.{name}{signature(member) if inspect.isfunction(member) else ''}"
+
+
+def python():
+    for name in clagent.__all__:
+        own = getattr(clagent, name)
+        yield f"clagent.{name}{'' if inspect.isclass(own) else signature(own)}"
+        if inspect.isclass(own) and not issubclass(own, BaseModel):
+            yield from members(own)
+    yield from members(GraphAgent, ["ask", "forget", "close"])
+    yield from members(Answer, ["plot"])
+    yield from (f"Answer.{name}" for name in ("values", "queries", "triples") if name in Answer.__annotations__)
+
+
+def commands(parser, words="clagent"):
+    yield " ".join(
+        [words, *(own.dest.upper() for own in parser._actions if not own.option_strings and not own.choices)]
+    )
+    for action in parser._actions:
+        yield from (f"{words} {flag}" for flag in action.option_strings if flag not in ("-h", "--help"))
+        if isinstance(action, argparse._SubParsersAction):
+            for name, own in action.choices.items():
+                yield from commands(own, f"{words} {name}")
+
+
+def keys(schema, prefix=""):
+    for name, field in schema.model_fields.items():
+        if inspect.isclass(kind := field.annotation) and issubclass(kind, BaseModel):
+            yield from keys(kind, f"{prefix}{name}.")
+        else:
+            values = typing.get_args(kind) if typing.get_origin(kind) is typing.Literal else ()
+            yield f"key {prefix}{name}" + f" = {' | '.join(values)}" * bool(values)
+
+
+def registered():
+    yield from (f"preset {name}" for name in presets())
+    yield from (f"memory {name}" for name in MEMORIES.names())
+    yield from (f"tool {name}" for name in TOOLS.names())
+    for name in METHODS.names():
+        yield " ".join(["method", name, *(METHODS[name].schema.model_fields if METHODS[name].schema else ())])
+    yield from (f"env {row['tag']} {row['settings']}" for row in describe_envs())
+
+
+def interface():
+    own = [*python(), *commands(_parser()), *keys(Config), *keys(CustomEnv, "custom_envs.TAG."), *registered()]
+    return "".join(f"{line}\n" for line in sorted(own))
+
+
+def test_the_public_interface_is_the_pinned_one():
+    # In a new process, where no other test has registered anything.
+    now = subprocess.run([sys.executable, __file__], capture_output=True, text=True, check=True).stdout
+    assert now.splitlines() == PINNED.read_text().splitlines(), "For an addition: python tests/test_interface.py"
+
+
+if __name__ == "__main__":
+    print(interface(), end="")
