@@ -4,7 +4,7 @@ LEAN := $(CURDIR)/.tools/lean
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: run setup test test-all test-scale lint lab export lock reproduce
+.PHONY: run setup test test-all test-scale lint lab export docs lock reproduce
 
 run: setup ## Train on three games in a row; ARGS="method=baseline seed=1" changes the run
 	.venv/bin/clagent run $(ARGS)
@@ -24,12 +24,12 @@ test test-all test-scale: export OMP_NUM_THREADS = 1
 
 test: setup ## The notebooks, then pytest
 	.venv/bin/nbdev-test
-	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not (lean or reasoning_gym or scale or vllm)"
+	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not (lean or reasoning_gym or scale or vllm or wheel)"
 
-test-all: test test-scale .tools/lean/bin/lean ## Also the tests that need a back end, Lean or reasoning-gym
+test-all: test test-scale .tools/lean/bin/lean ## Also the wheel, and the tests that need a back end, Lean or reasoning-gym
 	.venv/bin/pip install --quiet --constraint requirements.lock --editable ".[reasoning-gym]"
 	.venv/bin/nbdev-test --flags reasoning_gym nbs/envs/reasoning.ipynb
-	CLAGENT_LEAN="$(LEAN)/bin/lean" .venv/bin/pytest -m "lean or reasoning_gym"
+	CLAGENT_LEAN="$(LEAN)/bin/lean" .venv/bin/pytest --numprocesses 2 --dist loadfile -m "lean or reasoning_gym or wheel"
 
 # Without compiled files, every worker would compile its imports again.
 test-scale: export PYTHONDONTWRITEBYTECODE =
@@ -66,11 +66,21 @@ export: setup ## After editing a notebook
 	.venv/bin/nbdev-export
 	.venv/bin/python scripts/key_reference.py
 
+docs: setup .tools/quarto/bin/quarto ## The site, in _docs
+	$(CONDA) run --prefix "$(CURDIR)/.tools/quarto" .venv/bin/python scripts/build_site.py
+
+.tools/quarto/bin/quarto:
+	@test -n "$(CONDA)" || { echo "Installing quarto needs micromamba, mamba or conda."; exit 1; }
+	$(CONDA) create --yes --quiet --prefix "$(CURDIR)/.tools/quarto" --override-channels --channel conda-forge quarto
+
 lock: setup ## Record the versions that .venv has now
 	.venv/bin/pip list --format freeze --exclude clagent --exclude pip | sed 's/+.*//' > requirements.lock
 
 reproduce: setup ## The measured figures of the manual
 	.venv/bin/python benchmarks/learning.py
+	.venv/bin/python benchmarks/flagship.py
 	.venv/bin/python benchmarks/agents.py
 	.venv/bin/python benchmarks/graph.py
 	.venv/bin/python benchmarks/environments.py
+	.venv/bin/pip install --quiet --constraint requirements.lock --editable ".[bench]"
+	.venv/bin/clagent bench --json > figures/bench.json

@@ -128,7 +128,7 @@ def kind(*words):
 # key: its new value, what to observe, and how that stands without and with it (a pair or a relation)
 EFFECTS = {
     "kg.train": ("false", kind, ("graph", "stream")),
-    "kg.graph": ("moved.tsv", programs(WROTE), ([("author",)], [("penned_by",)])),
+    "kg.graph": ("moved.tsv", lambda *words: programs(WROTE)(*words)[0], (("author",), ("penned by",))),
     "kg.questions": ("[few.json]", dealt(lambda parts: sum(map(len, parts.values()))), (36, 9)),
     "kg.test_questions": (
         "[few.json]",
@@ -137,7 +137,7 @@ EFFECTS = {
     ),
     "kg.test_limit": (2, questions_tested, lambda old, new: old > new == 2),
     "kg.held_out_wordings": (0.5, dealt(lambda parts: len({own.text[:3] for own in parts["train"]})), gt),
-    "kg.max_hops": (1, programs(BORN), ([("author", "born_in")], [])),
+    "kg.max_hops": (1, programs(BORN), ([("author", "born in")], [])),
     "kg.tools": ("[]", programs(LONGER), ([("pages", "@calculate {v} + {n}")], [])),
     "kg.conversation": ("false", sees_its_actions, (True, False)),
     "kg.max_actions": (2, ended, ([False, False], [False, True])),

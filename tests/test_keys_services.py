@@ -1,5 +1,6 @@
 """The keys of the host, mem0, tools, benchmarks and back ends that no other test sees. Ray and vLLM are stand-ins."""
 
+import base64
 import json
 import os
 import shutil
@@ -178,7 +179,8 @@ def test_embedders(mem0, config):
 
     SentenceTransformer(modules=[StaticEmbedding(tiny_tokenizer(), embedding_dim=12)], device="cpu").save("narrow")
     with mem0(embedder=os.path.abspath("narrow")) as memory:
-        assert len(memory._open().add("A red door.")["A red door."]) == 12
+        memory.read([["A red door."]])
+        assert len(base64.b64decode(memory.state_dict()["mem0"][-1]["vector"])) == 12 * 4
     Path("graph.tsv").write_text("door\tis\tred")
     own = config(f"kg.embedder={os.path.abspath('narrow')}", f"kg.graph={os.path.abspath('graph.tsv')}")
     with closing(GraphAgent(own, [("is",)])) as agent:

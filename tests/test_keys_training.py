@@ -116,7 +116,7 @@ def basis_size(trial):
 
 
 def ranks(trial):
-    return sorted({(key.split(".")[-2], len(own)) for key, own in weights(trial).items() if "lora_A" in key})
+    return sorted({(key.split(".")[-1], len(own)) for key, own in weights(trial).items() if "lora_A" in key})
 
 
 def adapted(place):
@@ -183,8 +183,8 @@ EFFECTS = {
     "micro_batch_tokens": (1, metric("perf/update_tokens"), lt, ()),
     "lora.rank": (2, ranks, (ONE, [("adapter_0", 2)]), ()),
     "lora.alpha": (16, metric("actor/grad_norm"), lambda old, new: new == pytest.approx(2 * old) and old > 0, ()),
-    "lora.target_modules": ("[q_proj,v_proj]", adapted(-4), (7, 2), ()),
-    "lora.top_layers": (1, adapted(-6), (2, 1), ()),
+    "lora.target_modules": ("[q_proj,v_proj]", adapted(-3), (7, 2), ()),
+    "lora.top_layers": (1, adapted(-5), (2, 1), ()),
     "agent_proxy.reply_mode": ("choice", metric("train/action_is_valid"), (0, 1), FREE),
     "agent_proxy.enable_think": ("false", shown("<think>"), (2, 0), FREE),
     "agent_proxy.max_turn": (2, metric("train/turns"), (3, 2), TURNS),

@@ -52,6 +52,6 @@ def test_training_memories_agents_and_reports_connect_nowhere(tiny, minilm, blan
     env["PYTHONPATH"] = f"{tmp_path}{os.pathsep}{env['PYTHONPATH']}"
     command = [sys.executable, "-c", EVERYTHING, blank, *small, "model_path=tests/tiny", "trainer.general_tokens=0"]
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=600)
-    assert set((tmp_path / "log").read_text().splitlines()) == {"guarding another process"}
     assert done.returncode == 0, done.stderr
+    assert set((tmp_path / "log").read_text().splitlines()) == {"guarding another process"}
     assert '"tests/tiny"' in (tmp_path / "adapter" / "adapter_config.json").read_text()

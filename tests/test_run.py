@@ -13,7 +13,7 @@ import pytest
 import clagent
 
 GUARD = """
-import os, sys
+import os, sys, traceback
 
 def audit(event, args):
     if event in ("socket.connect", "socket.sendto", "socket.sendmsg"):
@@ -24,7 +24,8 @@ def audit(event, args):
         return
     if host not in (None, "localhost", "127.0.0.1", "::1"):
         note(f"blocked {event} {host}")
-        raise OSError("This test allows only loopback.")
+        traceback.print_stack()
+        os._exit(3)  # on an exception, a library might try again for minutes
 
 def note(line):
     with open(os.environ["GUARD_LOG"], "a") as log:

@@ -20,11 +20,12 @@ from numpy.typing import NDArray
 
 from .errors import InputError, require
 
-# %% ../../nbs/core/embedding.ipynb #5e149f1c
+# %% ../../nbs/core/embedding.ipynb #8c654391
 def loading_options(name: str) -> dict[str, Any]:
     "What `SentenceTransformer` takes beside the `name`."
     here = os.path.isdir(name) or isinstance(try_to_load_from_cache(name, "modules.json"), str)
-    return {"local_files_only": here, "trust_remote_code": False, "device": "cpu"}
+    inner = {"adapter_kwargs": {"local_files_only": here}}  # or transformers asks the Hub whether it is an adapter
+    return {"local_files_only": here, "model_kwargs": inner, "trust_remote_code": False, "device": "cpu"}
 
 
 @contextmanager

@@ -5,29 +5,29 @@
 # %% auto #0
 __all__ = ['solver_measures', 'memories_figure']
 
-# %% ../../nbs/eval/memories.ipynb #3cba8d92
+# %% ../../nbs/eval/memories.ipynb #8cecd24e
 from collections.abc import Mapping
 from typing import Any, cast
 
 from matplotlib.figure import Figure
 from pandas import DataFrame
-from transformers import AutoTokenizer
 
 from ..core.config import Config, CustomEnv
 from ..core.records import Sampler
 from ..envs.task import Task
 from .figures import InlineFigure, plain_label
 from ..policy.chat import Chat
+from ..policy.model import load_tokenizer
 from ..rl.measures import measures
 from ..rl.rollout import rollout
 from ..rl.warm_start import Teacher
 
-# %% ../../nbs/eval/memories.ipynb #bf2d8baf
+# %% ../../nbs/eval/memories.ipynb #9755e110
 def solver_measures(config: Config, settings: Mapping[str, Any], problems: int) -> dict[str, float]:
     "The measures of SearchQA's solver on the test `problems`, with the memory and the tokenizer of `config`."
     if config.memory in ("replay", "mem0"):
         return {}
-    values, chat = config.model_dump(), Chat(AutoTokenizer.from_pretrained(config.tokenizer_path or config.model_path))
+    values, chat = config.model_dump(), Chat(load_tokenizer(config))
     values["actor_rollout_ref"]["rollout"] |= {"max_model_len": 10**6, "response_length": 512}
     values["mem1"]["state_tokens"] = 512
     task, no_sampler = Task("SearchQA", CustomEnv(env_config=dict(settings))), cast(Sampler, None)

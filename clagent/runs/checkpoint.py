@@ -90,7 +90,7 @@ def save_checkpoint(
         if partial.exists():
             shutil.rmtree(partial)
 
-# %% ../../nbs/runs/checkpoint.ipynb #775d03cc
+# %% ../../nbs/runs/checkpoint.ipynb #fb2fc4d7
 class _Metadata(BaseModel):
     step: Annotated[int, Field(ge=0, strict=True)]
     seconds: Weight = 0
@@ -111,6 +111,8 @@ def _is_whole(path: Path, digest: str | None) -> bool:
             return _digest(path) == digest
     except SafetensorError:
         return False
+    except MemoryError:
+        raise InputError(f"{path} has {path.stat().st_size:,} bytes, which is too much to open.") from None
 
 
 def _verified(folder: Path, digests: Mapping[str, str], device: str) -> State:

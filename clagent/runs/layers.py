@@ -81,7 +81,7 @@ def normalised(*settings: tuple[str, Any]) -> Layer:
         return merged(layer, _long("total_training_steps", None))
     return layer
 
-# %% ../../nbs/runs/layers.ipynb #a8316173
+# %% ../../nbs/runs/layers.ipynb #a30e0f4d
 _MAX_OVERRIDE = 20_000
 
 
@@ -91,6 +91,7 @@ def _override(text: str) -> tuple[str, Any]:
     if not equals or not re.fullmatch(r"\+{0,2}[\w-]+(\.[\w-]+)*", key):
         raise InputError(f"{text[:200]!r} is not of the form key=value.")
     key = key.lstrip("+")
+    within(f"The value of {key[:60]}", len(typed) - len(typed.lstrip("[")), MAX_DEPTH, "levels of nesting")
     if key.endswith(("task_order", "CUDA_VISIBLE_DEVICES")) and typed != "null":
         return key, typed.strip("'\"[]").replace(" ", "")
     try:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SWEEP_PID', 'stop_requests', 'execute']
 
-# %% ../../nbs/runs/notebook.ipynb #cb1f117d
+# %% ../../nbs/runs/notebook.ipynb #a7fa3b3e
 import logging
 import os
 import shlex
@@ -24,10 +24,19 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 
 from ..core.errors import InputError, RunError, printable
+from ..core.files import write_text
 from .folder import RunFolder
 from .progress import Progress
 
-# %% ../../nbs/runs/notebook.ipynb #6d4123a3
+# %% ../../nbs/runs/notebook.ipynb #d5be7e30
+class _Saver:
+    def write(self, text: str, path: str) -> None:
+        write_text(Path(path), text.encode(errors="backslashreplace").decode())
+
+    def pretty_path(self, path: str) -> str:
+        return path
+
+# %% ../../nbs/runs/notebook.ipynb #9ea89c38
 _NOTEBOOKS = {"stream": "continual_learning", "benchmark": "benchmark", "graph": "graph_agent"}
 
 
@@ -54,6 +63,7 @@ def _papermill(run: RunFolder, plugins: Sequence[str], kernels: list[AsyncKernel
     folder = run.folder.relative_to(Path.cwd()) if run.folder.is_relative_to(Path.cwd()) else run.folder
     parameters = {"folder": str(folder), "plugins": list(plugins), "overrides": "trust=true"}  # the caller has checked
     paths = _template(run.kind), folder / "notebook.ipynb"
+    papermill.iorw.papermill_io.register(str(paths[1]), _Saver())
     source, output = (str(path).replace("{", "{{").replace("}", "}}") for path in paths)  # papermill formats them
     options = {"kernel_name": "python3", "kernel_manager_class": OwnKernel, "progress_bar": False}
     papermill.execute_notebook(source, output, parameters, **options)
