@@ -8,6 +8,7 @@ import yaml
 
 import clagent
 from clagent.runs.cli import main
+from clagent.runs.trust import approval
 
 pytestmark = pytest.mark.filterwarnings("ignore::clagent.ClagentWarning")
 
@@ -60,3 +61,32 @@ def test_a_run_cannot_vouch_for_itself(theirs):
     with pytest.raises(clagent.InputError, match="trust=True"):
         clagent.evaluate(folder)
     assert not ran.exists()
+
+
+def test_a_parent_process_approves_its_own_programs_only(theirs, unfinished, monkeypatch):
+    folder, ran = theirs
+    monkeypatch.setenv(*approval(clagent.load_run(unfinished).config).popitem())
+    with pytest.raises(clagent.InputError, match="add: trust=true"):
+        clagent.resume(folder)
+    assert not ran.exists()
+    monkeypatch.setenv(*approval(clagent.load_run(folder).config).popitem())
+    with pytest.raises(clagent.InputError, match=r"is not Lean 4|Gymnasium cannot make"):
+        clagent.resume(folder)
+
+
+def test_a_run_that_another_opens_gets_only_what_the_caller_allows(theirs, tmp_path):
+    (inner, ran), plugin, outer = theirs, tmp_path / "plugin.py", tmp_path / "outer"
+    (tmp_path / "gaia.jsonl").write_text(json.dumps({"task_id": "a", "Question": "?", "Level": 1, "Final answer": "b"}))
+    words = [f"benchmark={{path:'{tmp_path / 'gaia.jsonl'}',checkpoint:'{inner}',tools:[]}}"]
+    with pytest.raises(clagent.InputError, match="add: trust=true"):
+        clagent.train("gaia", words, outer)
+
+    plugin.write_text(f"open({str(tmp_path / 'plugged')!r}, 'w').close()")
+    config = yaml.safe_load((outer / "config.yaml").read_text())
+    (outer / "config.yaml").write_text(yaml.safe_dump(config | {"plugins": [str(plugin)]}))
+    with pytest.raises(clagent.InputError, match="add: trust=true"):
+        clagent.resume(outer)
+    assert not ran.exists()
+    with pytest.raises(clagent.InputError, match=r"is not Lean 4|Gymnasium cannot make"):
+        clagent.resume(outer, overrides=["trust=true"])
+    assert ran.exists() and not (tmp_path / "plugged").exists()

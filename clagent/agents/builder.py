@@ -19,10 +19,11 @@ from ..core.schema import checked
 from ..memory.context import MEMORIES, Memory
 from ..tools.registry import TOOLS
 
-# %% ../../nbs/agents/builder.ipynb #04460b96
+# %% ../../nbs/agents/builder.ipynb #02cc039c
 def make_memory(name: str, folder: str | Path | None = None, **settings: Any) -> Memory:
     "The memory `name`, with the `settings` of its section. One that stores something keeps it in `folder`."
-    kind, section = MEMORIES[name], {"replay": "experience_replay", "window": "agent_proxy"}.get(name, name)
+    sections = {"replay": "experience_replay", "window": "agent_proxy", "replay+graph": "graph"}
+    kind, section = MEMORIES[name], sections.get(name, name)
     memory = kind(checked(Config, {section: settings} if settings else {}))
     memory.folder = None if folder is None else Path(folder).expanduser().absolute()
     return memory

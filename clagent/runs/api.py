@@ -76,7 +76,7 @@ def _accounted(run: RunFolder) -> Iterator[None]:
             raise
         run.record(status="complete")
 
-# %% ../../nbs/runs/api.ipynb #bc8ab847
+# %% ../../nbs/runs/api.ipynb #a7d4ccce
 def _record_host(run: RunFolder, config: Config) -> None:
     "A run that is resumed elsewhere, or with other versions, keeps the earlier record too."
     host, results = describe_host(config), run.results
@@ -88,12 +88,12 @@ def _record_host(run: RunFolder, config: Config) -> None:
 _LOOPS = {"stream": "experiment", "benchmark": "benchmark", "graph": "graph_training"}
 
 
-def _carry_out(run: RunFolder, progress: bool) -> Run:
+def _carry_out(run: RunFolder, progress: bool, **allowed: Any) -> Run:
     with run.locked():
         if run.finished:
             return Run(run.folder)
         with _accounted(run), _room_to_report(run):
-            plan = make_plan(run.config)
+            plan = make_plan(run.config.model_copy(update=allowed))
             check_trackers(plan.config)
             select_gpus(plan.config)
             branch(plan, run)
@@ -115,7 +115,7 @@ def _carry_out(run: RunFolder, progress: bool) -> Run:
                 run.plot().savefig(run.folder / "figures" / f"run.{kind}", dpi=150)
     return Run(run.folder)
 
-# %% ../../nbs/runs/api.ipynb #2d0dd8ca
+# %% ../../nbs/runs/api.ipynb #c24668f5
 def check_plan(plan: Plan) -> Plan:
     "Check the trackers and the `resume_checkpoint` of `plan`. A run folder there becomes its last checkpoint."
     config, stream = plan.config, plan.config.continual_learning
@@ -164,4 +164,5 @@ def resume(
         check_programs(run.config, layer)
     load_plugins(plugins)
     move(run, layer)
-    return _carry_out(run, progress)
+    # Another stored run that this one opens gets what the caller has allowed, and not what this one says.
+    return _carry_out(run, progress, plugins=list(plugins), trust=layer.get("trust") is True or run.config.trust)

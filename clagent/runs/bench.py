@@ -26,7 +26,7 @@ from .host import describe_host, select_gpus
 from .layers import command_line_layer
 from .plan import make_plan
 
-# %% ../../nbs/runs/bench.ipynb #f3a6c3ce
+# %% ../../nbs/runs/bench.ipynb #179c3c59
 @dataclass(frozen=True)
 class _Work:
     preset: str
@@ -37,9 +37,10 @@ class _Work:
 
 
 _LENGTH, _SIZE = "actor_rollout_ref.rollout.response_length", "es_manager.train"
+_SHORT = "micro_batch_tokens=512"  # about as many as the peer takes in a pass
 _WORKS = {
     "bandit": _Work("_1_bandit", (f"{_LENGTH}=1", "eval_tasks=[]"), "trl", 2, 4),
-    "gsm8k": _Work("_5_metamathqa", (f"{_LENGTH}=64", f"{_SIZE}={{env_groups:4,group_size:8}}"), "trl", 2, 2),
+    "gsm8k": _Work("_5_metamathqa", (f"{_LENGTH}=64", f"{_SIZE}={{env_groups:4,group_size:8}}", _SHORT), "trl", 2, 2),
     "sokoban": _Work("_2_sokoban", ("agent_proxy.reply_mode=choice",), "dense", 1, 2),
 }
 _COMMON = (

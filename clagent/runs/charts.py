@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['CHARTS', 'charts']
 
-# %% ../../nbs/runs/charts.ipynb #5f501ae4
+# %% ../../nbs/runs/charts.ipynb #906ea916
 import math
-import textwrap
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
@@ -18,21 +17,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from ..core.errors import printable
+from ..eval.figures import plain_label, wrapped_label
 from ..eval.transfer import row_names
 from .compare import Comparison, estimate
 from .trials import adapter_overlap
 
-# %% ../../nbs/runs/charts.ipynb #4fc0994f
+# %% ../../nbs/runs/charts.ipynb #26e0839c
 _Rows = list[dict[str, Any]]
-
-
-def _plain(text: str, width: int = 36) -> str:
-    return textwrap.fill(printable(text), width).replace("$", r"\$")  # a dollar would start mathematics
-
-
-def _tag(tag: str) -> str:
-    return _plain(tag if len(tag) <= 24 else f"…{tag[-23:]}")
 
 
 def _style(place: int) -> dict[str, Any]:
@@ -73,7 +64,7 @@ def _curve(axes: Axes, rows: _Rows, place: int) -> None:
     axes.plot(step, mean, linewidth=1.3, markersize=3.5 * (len(rows) <= 30), **_style(place))
     axes.fill_between(step, low, high, color=_style(place)["color"], alpha=0.15, linewidth=0)
 
-# %% ../../nbs/runs/charts.ipynb #bcc4c8c3
+# %% ../../nbs/runs/charts.ipynb #d28bfb5a
 def _curves(comparison: Comparison, rows: _Rows) -> Figure:
     groups, results = comparison.groups, comparison.groups[0].first.results
     tags = [tag for tag in dict.fromkeys(results["tasks"]) if _where(rows, task=tag)]
@@ -89,13 +80,13 @@ def _curves(comparison: Comparison, rows: _Rows) -> Figure:
         for end in ends:
             axes.axvline(end + 0.5, color="0.6", linewidth=0.8, zorder=0)
         axes.set(ylim=(-0.04, 1.04), title=f"Success in {splits[j]}" * (i == 0), xlabel="step" * (i == len(tags) - 1))
-        axes.set_ylabel(_tag(tags[i]) * (j == 0))
+        axes.set_ylabel(plain_label(tags[i]) * (j == 0))
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.spines[["top", "right"]].set_visible(False)
     keys = [Line2D([], [], markersize=4, **_style(place)) for place in range(len(groups))]
     keys += [Line2D([], [], color="black", linestyle=":")] * any(row["random"] is not None for row in rows)
     keys += [Line2D([], [], color="0.6", linewidth=0.8)] * bool(ends)
-    names = [_plain(group.label, 28) for group in groups]
+    names = [wrapped_label(group.label, 28) for group in groups]
     names += ["random policy"] * any(row["random"] is not None for row in rows) + ["end of a stage"] * bool(ends)
     figure.legend(keys, names, loc="outside lower center", ncols=1 + 2 * len(splits), frameon=False, fontsize=9)
     return figure
@@ -119,7 +110,7 @@ def _overlap_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
                 chance = fmean(seed[1, i, j] for seed in seeds)
                 yield cell | estimate(float(seed[0, i, j]) for seed in seeds) | {"chance": chance}
 
-# %% ../../nbs/runs/charts.ipynb #fcffcc2d
+# %% ../../nbs/runs/charts.ipynb #7a9603a0
 def _grids(rows: _Rows, down: str, across: str, top: float, digits: int) -> tuple[Figure, dict[str, Axes]]:
     "A heat map for each group, with the keys `down` and `across` as its labels."
     labels, height, width = _distinct(rows, "group"), len(_distinct(rows, "row")), len(_distinct(rows, "column"))
@@ -129,8 +120,8 @@ def _grids(rows: _Rows, down: str, across: str, top: float, digits: int) -> tupl
     figure = Figure(figsize=size, layout="constrained")
     for place, label in enumerate(labels):
         axes, own = figure.add_subplot(lines, columns, place + 1), _where(rows, group=label)
-        sides = {row["row"]: _tag(str(row[down])) for row in own}
-        feet = {row["column"]: _tag(str(row[across])) for row in own}
+        sides = {row["row"]: plain_label(str(row[down])) for row in own}
+        feet = {row["column"]: plain_label(str(row[across])) for row in own}
         grid = np.full((len(sides), len(feet)), np.nan)
         for row in own:
             grid[row["row"], row["column"]] = value = row["mean"]
@@ -140,7 +131,7 @@ def _grids(rows: _Rows, down: str, across: str, top: float, digits: int) -> tupl
         slant: dict[str, Any] = {"rotation": 25, "ha": "right", "rotation_mode": "anchor"} if across == "task" else {}
         axes.set_xticks(list(feet), list(feet.values()), fontsize=9, **slant)
         axes.set_yticks(list(sides), list(sides.values()), fontsize=9)
-        axes.set_title(_plain(label, 26), fontsize=10)
+        axes.set_title(wrapped_label(label, 26), fontsize=10)
         panels[label] = axes
     return figure, panels
 
@@ -160,7 +151,7 @@ def _overlap(comparison: Comparison, rows: _Rows) -> Figure:
     figure.suptitle("Overlap of the adapters' input subspaces")
     return figure
 
-# %% ../../nbs/runs/charts.ipynb #82f4246a
+# %% ../../nbs/runs/charts.ipynb #696a3695
 _GENERAL = {"perplexity": "Perplexity", "kl_to_base": "KL from the base model, nats a token"}
 
 
@@ -184,11 +175,11 @@ def _general(comparison: Comparison, rows: _Rows) -> Figure:
         axes.set(title=title, xlabel="step", xticks=_distinct(rows, "step"))
         axes.spines[["top", "right"]].set_visible(False)
     keys = [Line2D([], [], markersize=4, **_style(place)) for place in range(len(groups))]
-    names = [_plain(group.label, 28) for group in groups]
+    names = [wrapped_label(group.label, 28) for group in groups]
     figure.legend(keys, names, loc="outside lower center", ncols=5, frameon=False, fontsize=9)
     return figure
 
-# %% ../../nbs/runs/charts.ipynb #90ecf5b2
+# %% ../../nbs/runs/charts.ipynb #02fc000b
 def _balance_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
     for group in comparison.summary["groups"]:
         for run in group["runs"]:
@@ -205,7 +196,7 @@ def _balance(comparison: Comparison, rows: _Rows) -> Figure:
             x, y = [row[key] for row in own], [row["retention"] for row in own]
             axes.plot(x, y, linestyle="", markersize=4, alpha=0.35, **_style(place))
             marks += axes.plot(fmean(x), fmean(y), linestyle="", markersize=9, markeredgecolor="white", **_style(place))
-            names.append(_plain(group.label, 28))
+            names.append(wrapped_label(group.label, 28))
     if key == "plasticity":
         axes.axvline(0, color="0.6", linewidth=0.8, zorder=0)
         axes.set_xlabel("Plasticity: success after a task's stage, less that of learning it alone")

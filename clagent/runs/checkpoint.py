@@ -140,7 +140,7 @@ def _fits(adapters: Adapters, ranks: list[int], stack: Mapping[str, Tensor]) -> 
     }
     return wanted == {key: tuple(weight.shape) for key, weight in stack.items()}
 
-# %% ../../nbs/runs/checkpoint.ipynb #3cf59d46
+# %% ../../nbs/runs/checkpoint.ipynb #2091ac24
 def load_checkpoint(folder: Path, learner: LocalLearner | None, method: _Method, memory: _Stateful) -> dict[str, Any]:
     "Bring a new `learner`, `method` and `memory` to the state in `folder`, and return its metadata."
     metadata, path = read_record(folder / "metadata.json"), folder / "actor" / "state.json"
@@ -156,6 +156,7 @@ def load_checkpoint(folder: Path, learner: LocalLearner | None, method: _Method,
         learner.load(parts)
     with blaming(path):
         state = json.loads(read_text(path, MAX_LOG_BYTES))
-        method.load_state_dict(state["method"] | parts["actor/method"])
-        memory.load_state_dict(state["memory"])
+        of_method, of_memory = state["method"] | parts["actor/method"], {**state["memory"]}
+    method.load_state_dict(of_method)
+    memory.load_state_dict(of_memory)
     return metadata

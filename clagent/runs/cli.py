@@ -22,13 +22,13 @@ from .kg_cli import add_kg
 if TYPE_CHECKING:
     from clagent.runs.folder import RunFolder
 
-# %% ../../nbs/runs/cli.ipynb #af11c855
-def _execute(run: "RunFolder", plugins: Sequence[str], as_json: bool) -> None:
+# %% ../../nbs/runs/cli.ipynb #a911cad4
+def _execute(run: "RunFolder", plugins: Sequence[str], as_json: bool, trust: bool = False) -> None:
     from clagent.runs.notebook import execute
 
     print(f"Run folder: {run.folder}", file=sys.stderr)
     if not run.finished:
-        execute(run, plugins)
+        execute(run, plugins, trust)
     notebook = run.folder / "notebook.ipynb"
     if as_json:
         print(json.dumps(run.results | {"folder": str(run.folder)}))
@@ -73,7 +73,7 @@ def _resume(args: argparse.Namespace) -> None:
     if not run.finished or settings:
         check_trusted(run.config, settings | ({"plugins": plugins} if plugins else {}))
     move(run, settings)
-    _execute(run, plugins, args.json)
+    _execute(run, plugins, args.json, settings.get("trust") is True)
 
 
 def _settings(words: list[str]) -> tuple[list[str], dict[str, Any]]:

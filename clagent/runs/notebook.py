@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SWEEP_PID', 'stop_requests', 'execute']
 
-# %% ../../nbs/runs/notebook.ipynb #a7fa3b3e
+# %% ../../nbs/runs/notebook.ipynb #c3a06a8f
 import logging
 import os
 import shlex
@@ -27,6 +27,7 @@ from ..core.errors import InputError, RunError, printable
 from ..core.files import write_text
 from .folder import RunFolder
 from .progress import Progress
+from .trust import approval
 
 # %% ../../nbs/runs/notebook.ipynb #d5be7e30
 class _Saver:
@@ -36,7 +37,7 @@ class _Saver:
     def pretty_path(self, path: str) -> str:
         return path
 
-# %% ../../nbs/runs/notebook.ipynb #9ea89c38
+# %% ../../nbs/runs/notebook.ipynb #df99dce2
 _NOTEBOOKS = {"stream": "continual_learning", "benchmark": "benchmark", "graph": "graph_agent"}
 
 
@@ -46,7 +47,7 @@ def _template(kind: str = "stream") -> Path:
     return package / name if (package / name).exists() else package.parent / "nbs" / name
 
 
-def _papermill(run: RunFolder, plugins: Sequence[str], kernels: list[AsyncKernelManager]) -> None:
+def _papermill(run: RunFolder, allowed: dict[str, Any], kernels: list[AsyncKernelManager]) -> None:
     class OwnKernel(AsyncKernelManager):
         def __init__(self, **options: Any) -> None:
             super().__init__(**options, ip="127.0.0.1")
@@ -57,16 +58,15 @@ def _papermill(run: RunFolder, plugins: Sequence[str], kernels: list[AsyncKernel
             # With -P, ipykernel_launcher would drop a PYTHONPATH that is the working folder.
             command = [sys.executable, "-P", "-m", "ipykernel", "-f", "{connection_file}"]
             # A normal shutdown interrupts the kernel, which may log that as an error.
-            return KernelSpec(argv=[*command, "--log-level=CRITICAL"], language="python")
+            return KernelSpec(argv=[*command, "--log-level=CRITICAL"], language="python", env=approval(run.config))
 
     logging.getLogger("papermill").setLevel(logging.ERROR)
     folder = run.folder.relative_to(Path.cwd()) if run.folder.is_relative_to(Path.cwd()) else run.folder
-    parameters = {"folder": str(folder), "plugins": list(plugins), "overrides": "trust=true"}  # the caller has checked
     paths = _template(run.kind), folder / "notebook.ipynb"
     papermill.iorw.papermill_io.register(str(paths[1]), _Saver())
     source, output = (str(path).replace("{", "{{").replace("}", "}}") for path in paths)  # papermill formats them
     options = {"kernel_name": "python3", "kernel_manager_class": OwnKernel, "progress_bar": False}
-    papermill.execute_notebook(source, output, parameters, **options)
+    papermill.execute_notebook(source, output, {"folder": str(folder), **allowed}, **options)
 
 # %% ../../nbs/runs/notebook.ipynb #4073631b
 @contextmanager
@@ -91,17 +91,17 @@ def _stop(kernels: list[AsyncKernelManager], run: RunFolder, waited: float) -> N
     elif process is not None and run.results["status"] == "running":
         process.send_signal(signal.SIGINT)
 
-# %% ../../nbs/runs/notebook.ipynb #06337b15
+# %% ../../nbs/runs/notebook.ipynb #000c5ed5
 SWEEP_PID = "CLAGENT_SWEEP_PID"  # set by a sweep, whose runs are to stop even if it is killed outright
 
 
-def _watch(run: RunFolder, plugins: Sequence[str]) -> tuple[BaseException | None, bool]:
+def _watch(run: RunFolder, allowed: dict[str, Any]) -> tuple[BaseException | None, bool]:
     "Execute the notebook. Returns what papermill raised, and whether the user stopped it."
     kernels: list[AsyncKernelManager] = []
     show = Progress(run) if "console" in run.config.trainer.logger else lambda final=False: None
     told = len(run.results["warnings"])
     with stop_requests() as stops, ThreadPoolExecutor(1) as pool:
-        job, done = pool.submit(_papermill, run, plugins, kernels), False
+        job, done = pool.submit(_papermill, run, allowed, kernels), False
         while not done:
             done = bool(wait([job], timeout=0.5).done)
             if os.name == "posix" and os.environ.get(SWEEP_PID) not in (None, str(os.getppid())):
@@ -117,11 +117,11 @@ def _watch(run: RunFolder, plugins: Sequence[str]) -> tuple[BaseException | None
     return job.exception(), bool(stops)
 
 
-def execute(run: RunFolder, plugins: Sequence[str] = ()) -> None:
-    "Take `run` to its end inside its `notebook.ipynb`, or raise what stopped it."
+def execute(run: RunFolder, plugins: Sequence[str] = (), trust: bool = False) -> None:
+    "Take `run`, whose own programs the user has allowed, to its end inside its notebook, or raise what stopped it."
     with run.locked():
         run.record(status="running", error=None)
-    failure, stopped = _watch(run, plugins)
+    failure, stopped = _watch(run, {"plugins": list(plugins), "overrides": "trust=true" * trust})
     if run.results["status"] == "running" or (stopped and run.results["status"] == "failed"):
         died = f"The notebook's kernel ended early, perhaps for lack of memory: {failure!r}"
         cause = f"The notebook could not be written: {failure}" if isinstance(failure, OSError) else died

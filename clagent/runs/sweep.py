@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Sweep', 'sweep']
 
-# %% ../../nbs/runs/sweep.ipynb #1d4ece26
+# %% ../../nbs/runs/sweep.ipynb #2ec40971
 import hashlib
 import json
 import math
@@ -33,6 +33,7 @@ from .notebook import SWEEP_PID, stop_requests
 from .plan import Plan
 from .run import Run
 from .saved import differing, essentials
+from .trust import approval
 
 # %% ../../nbs/runs/sweep.ipynb #db8b2275
 _MAX_RUNS = 1000
@@ -115,7 +116,7 @@ def _places(plans: Sequence[tuple[str, Plan]], home: Path) -> dict[Path, Plan]:
         places[folder] = plan
     return places
 
-# %% ../../nbs/runs/sweep.ipynb #db45e310
+# %% ../../nbs/runs/sweep.ipynb #f1a71614
 def _say(text: str) -> None:
     sys.stderr.write(printable(text) + "\n")
     sys.stderr.flush()
@@ -127,10 +128,10 @@ class _Job:
             system = plan.config.system.model_copy(update={"CUDA_VISIBLE_DEVICES": None} if gpu else {})
             create_run(replace(plan, config=plan.config.model_copy(update={"system": system})), folder)
         plugins = ",".join(QuotedString(path, Quote.single).with_quotes() for path in plan.config.plugins)
-        self.folder, self.stopped = folder, False
+        self.folder, self.stopped, variables = folder, False, approval(plan.config) | {SWEEP_PID: str(os.getpid())}
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "clagent", "resume", str(folder), f"plugins=[{plugins}]", "trust=true"],
-            env=os.environ | {SWEEP_PID: str(os.getpid())} | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}),
+            [sys.executable, "-P", "-m", "clagent", "resume", str(folder), f"plugins=[{plugins}]"],
+            env=os.environ | variables | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,

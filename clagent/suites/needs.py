@@ -16,7 +16,7 @@ from .base import load_items, suite_of
 from .judging import check_judge
 from ..tools.registry import make_tools
 
-# %% ../../nbs/suites/needs.ipynb #9de8e45e
+# %% ../../nbs/suites/needs.ipynb #08fd0b60
 def check_benchmark(config: Config) -> dict[str, Any]:
     "What `results.json` says of the benchmark before it is answered."
     settings = config.benchmark
@@ -26,7 +26,8 @@ def check_benchmark(config: Config) -> dict[str, Any]:
         raise InputError(f"No agent {settings.agent!r} is registered. Name the file that does so in plugins=[...].")
     make_tools([] if settings.agent else settings.tools, config.tools)
     items, judged = load_items(settings), suite_of(settings).judged
-    if config.memory in ("replay", "mem0", "graph") and not (settings.checkpoint or items[0].record):
+    stores = config.memory in ("replay", "mem0", "graph", "replay+graph")
+    if stores and not (settings.checkpoint or items[0].record):
         notice = f"memory={config.memory} stays empty on {settings.name}. benchmark.checkpoint brings a trained one."
         warnings.warn(notice, ClagentWarning, stacklevel=2)
     if settings.name in ("browsecomp", "xbench") and not settings.judge_model:
