@@ -36,7 +36,7 @@ test-scale: export PYTHONDONTWRITEBYTECODE =
 test-scale: .tools/vllm/.installed ## Real Ray, verl and vLLM
 	.venv/bin/nbdev-test --flags scale --file-glob 'verl*.ipynb' nbs/scale
 	scripts/loopback_only .venv/bin/pytest -m scale
-	scripts/loopback_only .tools/vllm/bin/python -m pytest -m vllm
+	scripts/loopback_only .tools/vllm/bin/python -m pytest -m vllm tests/test_vllm.py
 
 .tools/vllm/.installed: .venv/.installed tests/vllm.lock
 	.venv/bin/pip install --quiet --constraint requirements.lock --editable ".[bench,verl]"

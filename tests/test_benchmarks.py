@@ -234,7 +234,7 @@ def test_a_registered_agent_answers_with_a_trained_checkpoint(train, tmp_path):
 
     @clagent.register_agent("Curious")
     def curious(own):
-        asked.append(own.speaker.speaker._sampler.policy.adapters.trainable())
+        asked.append(own.speaker.speaker.speaker._sampler.policy.adapters.trainable())
         return clagent.build_agent(own)
 
     words = [f"benchmark={{path:'{gaia(tmp_path)}',levels:[2,3],agent:Curious,checkpoint:'{trained.folder}'}}"]

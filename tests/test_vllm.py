@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import subprocess
 import sys
 import time
 import urllib.request
@@ -215,3 +216,7 @@ def test_a_strands_agent_learns_from_the_gateways_traces(server, gateway, blank,
         with torch.no_grad():
             expected = forward(own.learner.policy, [sample]).scores()[0]
         torch.testing.assert_close(torch.tensor(sample.logprobs), expected, atol=2e-3, rtol=0)
+
+
+def test_the_graph_agent_imports_beside_vllm():
+    subprocess.run([sys.executable, "-c", "import clagent.runs.graph_training, vllm.version"], check=True)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GraphContext', 'row', 'GraphEnv']
 
-# %% ../../nbs/graph/env.ipynb #f1c2a41a
+# %% ../../nbs/graph/env.ipynb #39a04ecb
 import logging
 import math
 import warnings
@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core.errors import require
+from ..core.errors import hidden, require
 from .actions import act
 from .inquiry import ACTIONS, Inquiry, World, end_call, known_facts
 from ..rdf.paths import set_f1
 from ..rdf.questions import Question
 
-with warnings.catch_warnings(action="ignore"):  # of a C++ extension, which nothing here needs
+# TorchRL warns of a C++ extension that nothing here needs, and 0.10 fails on the modules of a newer vLLM.
+with warnings.catch_warnings(action="ignore"), hidden("vllm"):
     require("torchrl", "graph")
     from tensordict import NonTensorData, TensorDict
     from torchrl.data import Categorical, Composite, History, NonTensor, Unbounded
