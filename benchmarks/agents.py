@@ -38,8 +38,8 @@ def _stages(folder: Path, words: list[str]) -> Rows:
 
 
 def mem1(runs: Path) -> Rows:
-    rows = _stages(runs / "memories" / "mem1", [])
-    blank = clagent.evaluate(runs / "memories" / "mem1", ["mem1.blank=true"])
+    rows = _stages(runs / "mem1", [])
+    blank = clagent.evaluate(runs / "mem1", ["mem1.blank=true"])
     return [*rows, {"stage": "RL, state blanked", "success": blank["success"][0], **blank["measures"][0]}]
 
 

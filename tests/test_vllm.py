@@ -109,7 +109,7 @@ def test_log_probabilities_match_through_updates_a_task_switch_and_a_resume(
             assert abs(seen[-1] - seen[-2]) > 0.02  # so a stale adapter or cache would show
         with own.learner.policy.adapters.only([]):
             assert assert_matches(own) == pytest.approx(seen[0], abs=2e-3)
-        own.save(tmp_path / "saved", {})
+        own.save(tmp_path / "saved", {"step": 2})
     with closing(agent.Agent(make_plan(config))) as resumed:
         resumed.restore(tmp_path / "saved")
         assert assert_matches(resumed) == pytest.approx(seen[-1], abs=2e-3)
@@ -149,20 +149,6 @@ def test_in_process_under_papermill(cli, blank, small, model, tmp_path):
     done = cli("run", blank, *small, *words, "--out", tmp_path)
     assert done.returncode == 0, done.stderr
     assert clagent.load_run(tmp_path).rows()[-1]["rollout/logprob_gap"] < 2e-3
-
-
-def test_a_server_that_goes_away_stops_the_run_and_it_resumes(server, train, monkeypatch, tmp_path):
-    usual = agent.train_step
-
-    def step(player, learner, task, config, number, observe):
-        if number == 4:
-            kill(server)
-        return usual(player, learner, task, config, number, observe)
-
-    monkeypatch.setattr(agent, "train_step", step)
-    with pytest.raises(clagent.RunError, match=r"Stopped at step 4: .* no answer in 2 attempts"):
-        train(*server.words, "method=olora", "endpoint.retries=1", out=tmp_path)
-    assert [row["step"] for row in clagent.resume(tmp_path, overrides=["sampler=local"]).rows()] == [0, 1, 2, 3, 4]
 
 
 @pytest.fixture
@@ -205,7 +191,7 @@ def test_a_strands_agent_learns_from_the_gateways_traces(server, gateway, blank,
 
         # Strands' own client leaves a trace that is as good.
         address = {"base_url": f"{gateway}/sessions/own/v1", "api_key": "none"}
-        limits = {"max_tokens": 6, "tools": None, "temperature": 1.0}
+        limits = {"max_tokens": 6, "temperature": 1.0, "extra_body": {"tools": None}}  # vLLM refuses an empty list
         model = OpenAIModel(client_args=address, model_id=own._sampler.current().model, params=limits)
 
         async def talk():
@@ -220,3 +206,18 @@ def test_a_strands_agent_learns_from_the_gateways_traces(server, gateway, blank,
 
 def test_the_graph_agent_imports_beside_vllm():
     subprocess.run([sys.executable, "-c", "import clagent.runs.graph_training, vllm.version"], check=True)
+
+
+# This one is last, for it ends the server.
+def test_a_server_that_goes_away_stops_the_run_and_it_resumes(server, train, monkeypatch, tmp_path):
+    usual = agent.train_step
+
+    def step(player, learner, task, config, number, observe):
+        if number == 4:
+            kill(server)
+        return usual(player, learner, task, config, number, observe)
+
+    monkeypatch.setattr(agent, "train_step", step)
+    with pytest.raises(clagent.RunError, match=r"Stopped at step 4: .* no answer in 2 attempts"):
+        train(*server.words, "method=olora", "endpoint.retries=1", out=tmp_path)
+    assert [row["step"] for row in clagent.resume(tmp_path, overrides=["sampler=local"]).rows()] == [0, 1, 2, 3, 4]
