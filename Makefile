@@ -79,9 +79,9 @@ lock: setup ## Record the versions that .venv has now
 reproduce: setup ## The measured figures of the manual
 	@test -n "$$CLAGENT_TEST_DATA" || { echo "This needs CLAGENT_TEST_DATA: see nbs/manual/architecture.md."; exit 1; }
 	.venv/bin/python benchmarks/learning.py
-	.venv/bin/python benchmarks/flagship.py
 	.venv/bin/python benchmarks/agents.py
 	.venv/bin/python benchmarks/graph.py
 	.venv/bin/python benchmarks/environments.py
+	.venv/bin/python benchmarks/growth.py
 	.venv/bin/pip install --quiet --constraint requirements.lock --editable ".[bench]"
 	for work in bandit gsm8k sokoban; do .venv/bin/clagent bench $$work --json > figures/bench_$$work.json || exit; done
