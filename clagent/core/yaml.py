@@ -37,7 +37,7 @@ class Tally:
         within(self.place, self.characters, _MAX_SIZE, "characters")
         within(self.place, depth, MAX_DEPTH, "levels of nesting")
 
-# %% ../../nbs/core/yaml.ipynb #a5aa7d3f
+# %% ../../nbs/core/yaml.ipynb #04323eac
 class _Loader(yaml.SafeLoader):
     def __init__(self, text: str, place: str) -> None:
         super().__init__(text)
@@ -65,8 +65,12 @@ def _integer(loader: _Loader, node: yaml.ScalarNode) -> int | str:
     return int(node.value) if re.fullmatch(r"[-+]?(0|[1-9](_?\d){0,18})", node.value) else str(node.value)
 
 
-for _tag in "binary", "set":
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda loader, node: loader.construct_undefined(node))
+def _refused(loader: _Loader, node: yaml.Node) -> Any:
+    return loader.construct_undefined(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:binary", _refused)
+_Loader.add_constructor("tag:yaml.org,2002:set", _refused)
 _Loader.add_constructor("tag:yaml.org,2002:int", _integer)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: str(node.value))
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
