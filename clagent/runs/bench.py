@@ -73,7 +73,7 @@ def _config(name: str, overrides: Sequence[str]) -> Config:
     data = [f"custom_envs.MetaMathQA.env_config.path={json.dumps(source)}"] * (name == "gsm8k")
     return load_config(_WORKS[name].preset, [*_COMMON, *_WORKS[name].words, *data, *overrides])
 
-# %% ../../nbs/runs/bench.ipynb #6593d3f9
+# %% ../../nbs/runs/bench.ipynb #bdf2ca98
 def _contend(contender: str, config: Config, *arguments: int) -> dict[str, Any]:
     select_gpus(config)
     with redirect_stdout(sys.stderr):
@@ -110,7 +110,7 @@ def bench(names: Sequence[str] = (), overrides: Sequence[str] = (), peer_batch: 
             check_installed("trl", "bench")
     for name, config in configs.items():
         work, size = _WORKS[name], config.es_manager.train
-        ours = time_alone(name, overrides)
+        ours = _alone("ours", config, work.steps)
         batch = peer_batch or work.batch * (1 if ours["host"]["device"].startswith(("cpu", "mps")) else 8)
         batch = math.gcd(batch, size.env_groups * size.group_size)
         peer = _alone(work.peer, config, work.steps, batch) | {"batch": batch}
