@@ -3,8 +3,9 @@ BIN := $(CURDIR)/.venv/bin
 LEAN := $(CURDIR)/.tools/lean
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 export PATH := $(BIN):$(PATH)
+FURTHER := test-scale test-vllm test-rest
 
-.PHONY: run setup test test-all test-scale lint lab export docs lock reproduce
+.PHONY: run setup test test-all $(FURTHER) lint lab export docs lock reproduce
 
 run: setup ## Train on three games in a row; ARGS="method=baseline seed=1" changes the run
 	.venv/bin/clagent run $(ARGS)
@@ -19,27 +20,35 @@ setup: .venv/.installed
 	.venv/bin/pip install --quiet --constraint requirements.lock --editable ".[dev]"
 	touch $@
 
-# Tests run side by side, one thread each.
-test test-all test-scale: export OMP_NUM_THREADS = 1
+# Tests run side by side, one thread each. Without compiled files, every process would compile its imports again.
+test $(FURTHER): export OMP_NUM_THREADS = 1
+test $(FURTHER): export PYTHONDONTWRITEBYTECODE =
+test $(FURTHER): export PYTHONPATH = $(CURDIR)/tests/startup
 
 test: setup ## The notebooks, then pytest
 	.venv/bin/nbdev-test
 	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not (lean or reasoning_gym or scale or vllm or wheel)"
 
-test-all: test test-scale .tools/lean/bin/lean ## Also the wheel, and the tests that need a back end, Lean or reasoning-gym
-	.venv/bin/pip install --quiet --constraint requirements.lock --editable ".[reasoning-gym]"
-	.venv/bin/nbdev-test --flags reasoning_gym nbs/envs/reasoning.ipynb
-	CLAGENT_LEAN="$(LEAN)/bin/lean" .venv/bin/pytest --numprocesses 2 --dist loadfile -m "lean or reasoning_gym or wheel"
+test-all: test .tools/lean/bin/lean ## Then, with more installed, all the other tests
+	$(MAKE) $(FURTHER)
 
-# Without compiled files, every worker would compile its imports again.
-test-scale: export PYTHONDONTWRITEBYTECODE =
-test-scale: .tools/vllm/.installed ## Real Ray, verl and vLLM
+# Ray's workers would otherwise give way to whatever runs beside them.
+test-scale: .venv/.extras ## Real Ray, verl and TRL
 	.venv/bin/nbdev-test --flags scale --file-glob 'verl*.ipynb' nbs/scale
-	scripts/loopback_only .venv/bin/pytest -m scale
+	RAY_worker_niceness=0 scripts/loopback_only .venv/bin/pytest -m scale
+
+test-vllm: .tools/vllm/.installed
 	scripts/loopback_only .tools/vllm/bin/python -m pytest -m vllm tests/test_vllm.py
 
-.tools/vllm/.installed: .venv/.installed tests/vllm.lock
-	.venv/bin/pip install --quiet --constraint requirements.lock --editable ".[bench,verl]"
+test-rest: .venv/.extras .tools/lean/bin/lean ## Lean, reasoning-gym and the wheel
+	.venv/bin/nbdev-test --flags reasoning_gym nbs/envs/reasoning.ipynb
+	CLAGENT_LEAN="$(LEAN)/bin/lean" .venv/bin/pytest -m "lean or reasoning_gym or wheel"
+
+.venv/.extras: .venv/.installed
+	.venv/bin/pip install --quiet --constraint requirements.lock --editable ".[bench,reasoning-gym,verl]"
+	touch $@
+
+.tools/vllm/.installed: .venv/.extras tests/vllm.lock
 	.venv/bin/python -m venv --clear --without-pip .tools/vllm
 	.venv/bin/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$(.tools/vllm/bin/python -c 'import site; print(site.getsitepackages()[0])')/project.pth"
@@ -79,6 +88,7 @@ lock: setup ## Record the versions that .venv has now
 reproduce: setup ## The measured figures of the manual
 	@test -n "$$CLAGENT_TEST_DATA" || { echo "This needs CLAGENT_TEST_DATA: see nbs/manual/architecture.md."; exit 1; }
 	.venv/bin/python benchmarks/learning.py
+	.venv/bin/python benchmarks/flagship.py
 	.venv/bin/python benchmarks/agents.py
 	.venv/bin/python benchmarks/graph.py
 	.venv/bin/python benchmarks/environments.py

@@ -40,10 +40,9 @@ from ..scale.hosted import HostedPlayer, HostedSpeaker
 from ..scale.vllm import VllmSampler
 from ..scale.vllm_engines import Server
 
-# %% ../../nbs/runs/agent.ipynb #cd747d65
+# %% ../../nbs/runs/agent.ipynb #c0c22a3a
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
-    "The command line repeats Ctrl-C until the run has stopped, which would cut the clearing up short."
     usual = signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
     if usual is not None:
         signal.signal(signal.SIGINT, lambda *_: None)
@@ -53,7 +52,7 @@ def _uninterrupted() -> Iterator[None]:
         if usual is not None:
             signal.signal(signal.SIGINT, usual)
 
-
+# %% ../../nbs/runs/agent.ipynb #da869945
 class BaseAgent:
     "An agent with no weights to train."
 
@@ -122,7 +121,7 @@ class _HostedAgent(BaseAgent):
     def _player(self, temperature: float) -> HostedPlayer:
         return HostedPlayer(self._speaker(temperature), self.plan.config, self.memory)
 
-# %% ../../nbs/runs/agent.ipynb #044e310c
+# %% ../../nbs/runs/agent.ipynb #3427e6f8
 def _as_the_method_wants(config: Config, method: BaseCLMethod) -> Config:
     values = config.model_dump()
     values["lora"]["rank"] = method.first_rank() or config.lora.rank
@@ -130,7 +129,7 @@ def _as_the_method_wants(config: Config, method: BaseCLMethod) -> Config:
         optim["penalty_step"] = method.penalty_step
     return Config(**values)
 
-
+# %% ../../nbs/runs/agent.ipynb #adea7091
 class Agent(BaseAgent):
     "An agent with a model of its own."
 
@@ -165,17 +164,12 @@ class Agent(BaseAgent):
         return warm_start(self._player(self._rollout.temperature), self.learner.policy, tasks, self.plan.config)
 
     def _through_gateway(self, tag: str, step: int) -> tuple[list[Episode], dict[str, float]]:
-        config, limits, engine = (
-            self.plan.config,
-            self._rollout,
-            cast(Server, cast(VllmSampler, self._sampler).current()),
-        )
+        config, limits, version = self.plan.config, self._rollout, self.learner.policy.adapters.version
+        engine = cast(Server, cast(VllmSampler, self._sampler).current())
         address = (config.endpoint.gateway or "").rstrip("/").removesuffix("/v1")
         with closing(Client(config.endpoint.model_copy(update={"url": address}), "VLLM_API_KEY")) as client:
             speaker = HostedSpeaker(client, engine.model, limits.temperature, limits.response_length)
-            return self._train(
-                GatewayPlayer(speaker, config, self.memory, self.learner.policy.adapters.version), tag, step
-            )
+            return self._train(GatewayPlayer(speaker, config, self.memory, version), tag, step)
 
     def train(self, tag: str, step: int) -> tuple[list[Episode], dict[str, float]]:
         if self.plan.config.endpoint.gateway and self.plan.tasks[tag].converses:
@@ -203,6 +197,6 @@ class Agent(BaseAgent):
         with adapters.only(names):
             save_joined(adapters, folder, self.plan.config.model_path)
 
-
+# %% ../../nbs/runs/agent.ipynb #cf1a2b3b
 def make_agent(plan: Plan) -> BaseAgent:
     return _HostedAgent(plan) if plan.config.sampler == "openai" else Agent(plan)

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Plan', 'make_plan']
 
-# %% ../../nbs/runs/plan.ipynb #fe7c1c82
+# %% ../../nbs/runs/plan.ipynb #79a038fa
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from ..policy.source import check_source, read_template
 from ..scale.needs import check_back_ends
 from ..suites.needs import check_benchmark
 
-# %% ../../nbs/runs/plan.ipynb #c64db779
+# %% ../../nbs/runs/plan.ipynb #96c1d0d8
 @dataclass(frozen=True)
 class Plan:
     config: Config
@@ -46,7 +46,34 @@ class Plan:
         stream = [stage.task for stage in self.stages]
         return [*stream, *(tag for tag in self.tasks if tag not in stream)]
 
+# %% ../../nbs/runs/plan.ipynb #47cfb9f5
+def _doubts(config: Config, last_step: int, mode: str) -> Iterator[str]:
+    if config.trainer.total_training_steps not in (None, last_step):
+        yield f"steps_per_task gives {last_step} steps in all, so trainer.total_training_steps has no effect."
+    sampling, bonus = config.actor_rollout_ref.rollout, config.actor_rollout_ref.actor.entropy_coeff
+    if mode == "free" and (sampling.temperature > 1.5 or bonus > 0.1):
+        yield (
+            f"Free replies at temperature {sampling.temperature:g} with entropy_coeff {bonus:g} will be mostly noise. "
+            "Lower both, as the preset quickstart_free does."
+        )
 
+# %% ../../nbs/runs/plan.ipynb #9adc6b6e
+def _check_inputs(config: Config) -> None:
+    if stray := [tag for tag in config.warm_start.tasks if tag not in config.tasks]:
+        raise unknown("warm_start task", stray[0], config.tasks)
+    if config.warm_start.source != "solver":
+        read_table(config.warm_start.source)
+    if config.chat_template:
+        read_template(config.chat_template)
+
+
+def _general_text(config: Config) -> str | None:
+    text = read_text(path, 10_000_000) if (path := config.trainer.general_text) else None
+    if text is not None and len(text.split()) < 2:
+        raise InputError(f"trainer.general_text: {path} has no text to score.")
+    return text
+
+# %% ../../nbs/runs/plan.ipynb #432082bb
 def _check_graph(config: Config) -> dict[str, Any]:
     "What `results.json` says of the graph agent before it is trained."
     for package in "pyoxigraph", "torchrl", "sentence_transformers":
@@ -64,43 +91,28 @@ def _check_graph(config: Config) -> dict[str, Any]:
     counts = {split: len(own) for split, own in split_questions(open_graph(kg.graph), kg).items()}
     return {"graph": Path(kg.graph).name, "questions": counts, "last_step": kg.steps, "scores": {}}
 
-
+# %% ../../nbs/runs/plan.ipynb #c499063e
 def make_plan(config: Config, ask_hub: bool = True) -> Plan:
     "Check `config` against the registries and the disk. Its plug-ins have to be loaded already."
     method = make_method(config.continual_learning.method)
     MEMORIES[config.memory](config)  # it checks its settings
     schedule = stages(config, method.interleaved)
-    if config.trainer.total_training_steps not in (None, last := schedule[-1].steps[-1]):
-        notice = f"steps_per_task gives {last} steps in all, so trainer.total_training_steps has no effect."
-        warnings.warn(notice, ClagentWarning, stacklevel=2)
     tasks = make_tasks(config)
     hosted = config.sampler == "openai"
     mode = (
         "free" if hosted and config.agent_proxy.reply_mode == "auto" else reply_mode(config.agent_proxy, tasks.values())
     )
     check_back_ends(config, method, mode)
-    sampling, bonus = config.actor_rollout_ref.rollout, config.actor_rollout_ref.actor.entropy_coeff
-    if mode == "free" and (sampling.temperature > 1.5 or bonus > 0.1):
-        notice = (
-            f"Free replies at temperature {sampling.temperature:g} with entropy_coeff {bonus:g} will be mostly noise. "
-            "Lower both, as the preset quickstart_free does."
-        )
+    for notice in _doubts(config, schedule[-1].steps[-1], mode):
         warnings.warn(notice, ClagentWarning, stacklevel=2)
-    if stray := [tag for tag in config.warm_start.tasks if tag not in config.tasks]:
-        raise unknown("warm_start task", stray[0], config.tasks)
-    if config.warm_start.source != "solver":
-        read_table(config.warm_start.source)
-    if config.chat_template:
-        read_template(config.chat_template)
+    _check_inputs(config)
     if config.kg.train:
         return Plan(config, schedule, tasks, method, mode, kind="graph", facts=_check_graph(config))
     if not (hosted or config.benchmark.checkpoint):
         check_source("model_path", config.model_path, "config.json", ask_hub)
     if config.tokenizer_path:
         check_source("tokenizer_path", config.tokenizer_path, "tokenizer_config.json", ask_hub)
-    text = read_text(path, 10_000_000) if (path := config.trainer.general_text) else None
-    if text is not None and len(text.split()) < 2:
-        raise InputError(f"trainer.general_text: {path} has no text to score.")
+    text = _general_text(config)
     if config.benchmark.name:
         return Plan(config, schedule, tasks, method, mode, kind="benchmark", facts=check_benchmark(config))
     return Plan(config, schedule, tasks, method, mode, text)

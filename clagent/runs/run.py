@@ -122,7 +122,7 @@ class StreamResults(_Results):
             raise ValueError("its tables do not have a row for each test.")
         return self
 
-# %% ../../nbs/runs/run.ipynb #f320e6dc
+# %% ../../nbs/runs/run.ipynb #af86ef91
 def _summary(results: dict[str, Any]) -> str:
     tags = results["tasks"]
     table = [["", *tags]]
@@ -130,21 +130,10 @@ def _summary(results: dict[str, Any]) -> str:
         if key == "random" or any(score is not None for score in results[key]):
             table.append([label, *("-" if score is None else f"{score:.2f}" for score in results[key])])
     for label, row, intervals in zip(row_names(results), results["success"], results["intervals"], strict=False):
-        table.append(
-            [
-                label,
-                *(f"{score:.2f} [{low:.2f}, {high:.2f}]" for score, (low, high) in zip(row, intervals, strict=True)),
-            ]
-        )
-    table.append(
-        [
-            "problems",
-            *(
-                f"{n}{'' if own else ' (trained on)'}"
-                for n, own in zip(results["problems"], results["held_out"], strict=True)
-            ),
-        ]
-    )
+        cells = (f"{score:.2f} [{low:.2f}, {high:.2f}]" for score, (low, high) in zip(row, intervals, strict=True))
+        table.append([label, *cells])
+    counts = zip(results["problems"], results["held_out"], strict=True)
+    table.append(["problems", *(f"{n}{'' if held_out else ' (trained on)'}" for n, held_out in counts)])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     names = "final_average", "forgetting", "backward_transfer", "forward_transfer"
@@ -166,14 +155,14 @@ def _row(line: bytes) -> dict[str, Any]:
             raise ValueError(f"{key} is not a finite number")
     return row
 
-# %% ../../nbs/runs/run.ipynb #bdf6c242
+# %% ../../nbs/runs/run.ipynb #2fdffba5
 def view_of(kind: str) -> Any:
     "The module that shows a run of another `kind` than a stream."
     if kind not in (views := {"benchmark": "clagent.suites.view", "graph": "clagent.graph.view"}):
         raise InputError(f"This clagent does not know runs of the kind {kind[:80]!r}. Upgrade it.")
     return importlib.import_module(views[kind])
 
-
+# %% ../../nbs/runs/run.ipynb #c474c2ee
 class Run:
     "The run in `folder`."
 
@@ -240,7 +229,7 @@ class Run:
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(repr(self))}</pre>"
 
-
+# %% ../../nbs/runs/run.ipynb #d853e26a
 def load_run(folder: str | Path) -> Run:
     "Open the run in `folder`."
     read_record(Path(os.path.expanduser(folder), "results.json"))
