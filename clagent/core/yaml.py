@@ -75,7 +75,7 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _integer)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: str(node.value))
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
 
-# %% ../../nbs/core/yaml.ipynb #8d53a4ab
+# %% ../../nbs/core/yaml.ipynb #e4a05cdc
 def _measure(node: yaml.Node, tally: Tally, depth: int = 0) -> None:
     tally.add(node.value, depth)
     for item in node.value if isinstance(node, yaml.CollectionNode) else ():
@@ -89,7 +89,7 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
     try:
         loader = _Loader(text, str(path))
         if (root := loader.get_single_node()) is None:
-            return {}
+            raise InputError(f"{path} is empty. To leave every setting at its default, write {{}} in it.")
         _measure(root, Tally(f"{path}, with its aliases written out,"))
         values = loader.construct_document(root)
     except InputError:

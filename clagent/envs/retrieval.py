@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['Bm25', 'Dense']
 
-# %% ../../nbs/envs/retrieval.ipynb #4121a228
+# %% ../../nbs/envs/retrieval.ipynb #0711c682
 import re
+import unicodedata
 from collections.abc import Container, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 import Stemmer
 
-# %% ../../nbs/envs/retrieval.ipynb #9d187e24
+# %% ../../nbs/envs/retrieval.ipynb #67da5b7c
 @lru_cache(maxsize=2**17)
 def _stem(word: str) -> str:
     return str(Stemmer.Stemmer("porter").stemWord(word))  # one stemmer cannot be shared between threads
@@ -23,7 +24,8 @@ _WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\u3040-\u30ff\u4e00-\u9fff
 
 
 def _terms(text: str, skipped: Container[str]) -> list[str]:
-    return [_stem(word) for word in _WORD.findall(re.sub(r"['’]s\b", "", text.lower())) if word not in skipped]
+    text = re.sub(r"['’]s\b", "", unicodedata.normalize("NFC", text).lower())
+    return [_stem(word) for word in _WORD.findall(text) if word not in skipped]
 
 # %% ../../nbs/envs/retrieval.ipynb #805399cf
 def _best(scores: Any, limit: int) -> list[int]:

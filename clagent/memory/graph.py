@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/memory/graph.ipynb #fa0c4f3d
+# %% ../../nbs/memory/graph.ipynb #30d5b5a5
 import math
 import re
 import threading
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -52,11 +53,11 @@ def _learn(facts: Facts, episodes: Sequence[Episode]) -> None:
             facts.drop(own for own in facts.about(subject) if own.relation == _WON_BY and own.triple != triple)
         facts.store([triple], f"{task or 'a conversation'}, step {facts.step}")
 
-# %% ../../nbs/memory/graph.ipynb #c68d0dd8
+# %% ../../nbs/memory/graph.ipynb #307566fd
 def _words(text: str) -> list[str]:
-    return list(dict.fromkeys(re.findall(r"\w+", text.casefold())))
+    return list(dict.fromkeys(re.findall(r"\w+", unicodedata.normalize("NFC", text).casefold())))
 
-
+# %% ../../nbs/memory/graph.ipynb #74692e7a
 class _Search:
     def __init__(self, facts: Facts) -> None:
         self.facts, self._version, self._holders = facts, -1, dict[str, list[Triple]]()

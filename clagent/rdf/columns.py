@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['unquoted', 'n_triples']
 
-# %% ../../nbs/rdf/columns.ipynb #4e508eac
+# %% ../../nbs/rdf/columns.ipynb #d63caaa5
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import cache
 from urllib.parse import quote
@@ -58,9 +59,10 @@ def _order(header: list[str]) -> list[int] | None:
     found = [[at for at, cell in enumerate(plain) if re.fullmatch(role, cell)] for role in _ROLES]
     return [own[0] for own in found] if all(found) else None
 
-# %% ../../nbs/rdf/columns.ipynb #444d535d
+# %% ../../nbs/rdf/columns.ipynb #5cebba71
 def n_triples(text: str, place: str) -> Iterator[str]:
-    spelt, order, first = cache(lambda name: quote(name, safe="", errors="replace")), None, True
+    spelt = cache(lambda name: quote(unicodedata.normalize("NFC", name), safe="", errors="replace"))
+    order, first = None, True
     for number, row in _rows(text, place):
         if not any(cells := [cell.strip() for cell in row]):
             continue

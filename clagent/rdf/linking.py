@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['MAX_QUESTION_CHARS', 'Linked', 'link', 'neighbourhood', 'meant']
 
-# %% ../../nbs/rdf/linking.ipynb #930bc035
+# %% ../../nbs/rdf/linking.ipynb #3af53e19
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -54,7 +55,7 @@ def _unmarked(graph: StaticGraph, text: str) -> _Mention:
                 found.append((capital, end - start, start, end, nodes))
     return max(found, key=lambda own: own[:3])[2:] if found else (0, 0, [])
 
-# %% ../../nbs/rdf/linking.ipynb #43081d8d
+# %% ../../nbs/rdf/linking.ipynb #4a71eeec
 MAX_QUESTION_CHARS = 2000
 
 
@@ -66,7 +67,7 @@ class Linked(NamedTuple):
 
 
 def link(graph: StaticGraph, question: str) -> Linked:
-    text = " ".join(question.split())[:MAX_QUESTION_CHARS]
+    text = unicodedata.normalize("NFC", " ".join(question.split())[:MAX_QUESTION_CHARS])
     start, end, nodes = _marked(graph, text) or _unmarked(graph, text)
     rest = f"{text[:start]}X{text[end:]}" if end else text
     numbers = tuple(number.replace(",", "") for number in _NUMBER.findall(rest))
