@@ -22,10 +22,10 @@ class _Handler(BaseHTTPRequestHandler):
             for name, value in headers.items():
                 self.send_header(name, str(value))
             self.end_headers()
-            for part in answer:
+            for part in answer if self.command != "HEAD" else ():
                 self.wfile.write(part)
 
-    do_POST = do_GET
+    do_POST = do_HEAD = do_GET
 
     def log_message(self, *_):
         pass

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['own_sections', 'Mem0Store']
 
-# %% ../../nbs/memory/mem0_store.ipynb #4d669832
+# %% ../../nbs/memory/mem0_store.ipynb #9d22956c
 import hashlib
 import logging
 import os
@@ -20,8 +20,9 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from ..core.agent_config import Mem0
-from ..core.embedding import loading_options, no_progress_bar
+from ..core.embedding import loading_options
 from ..core.errors import InputError, RunError, require, unknown
+from ..core.hub import no_progress_bar
 from ..core.yaml import read_yaml
 
 # %% ../../nbs/memory/mem0_store.ipynb #8173e5d7

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['chat_of', 'Policy', 'load_tokenizer', 'load_model', 'load_policy']
 
-# %% ../../nbs/policy/model.ipynb #de801808
+# %% ../../nbs/policy/model.ipynb #ab503e31
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,8 +19,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ..core.config import Config, Lora, System
-from ..core.embedding import no_progress_bar
 from ..core.errors import ClagentWarning, InputError
+from ..core.hub import downloaded, no_progress_bar
 from .adapters import Adapters
 from .attention import TREE_ATTENTION, padded_states, tree_states
 from .cache import TreeCache
@@ -140,23 +141,34 @@ class Policy:
         with self.trunk.replaced(below[first:]) if self.trunk and below is not None else nullcontext():
             return tree_states(self.model, tree, range(first, len(tree)), relay)
 
-# %% ../../nbs/policy/model.ipynb #661f58a3
-def _pretrained(kind: Any, source: str, **options: Any) -> Any:
-    local: dict[str, Any] = {"local_files_only": True}
-    if kind is AutoModelForCausalLM:
-        local["adapter_kwargs"] = dict(local)  # or it asks the Hub whether `source` is an adapter
+# %% ../../nbs/policy/model.ipynb #06abdda4
+@contextmanager
+def _loading(source: str) -> Iterator[None]:
     try:
-        try:
-            with no_progress_bar():
-                return kind.from_pretrained(source, trust_remote_code=False, **local, **options)
-        except OSError:  # not downloaded yet
-            return kind.from_pretrained(source, trust_remote_code=False, **options)
+        yield
     except (OSError, ValueError, SafetensorError) as error:
         raise InputError(f"{source} cannot be loaded: {error}") from error
 
 
+def _weights(source: str, dtype: torch.dtype) -> Any:
+    load = partial(AutoModelForCausalLM.from_pretrained, source, dtype=dtype, trust_remote_code=False)
+    with _loading(source):
+        try:
+            with no_progress_bar():  # without `adapter_kwargs` it asks the Hub whether `source` is an adapter
+                return load(local_files_only=True, adapter_kwargs={"local_files_only": True})
+        except OSError:  # not downloaded yet
+            return load()
+
+
+def _tokenizer(source: str) -> Any:
+    load = partial(AutoTokenizer.from_pretrained, source, trust_remote_code=False)
+    with _loading(source):
+        tokenizer = load(local_files_only=downloaded(source, "tokenizer_config.json", "tokenizer.json"))
+        return tokenizer if tokenizer.chat_template or downloaded(source, "chat_template.jinja") else load()
+
+# %% ../../nbs/policy/model.ipynb #d3dce799
 def load_tokenizer(config: Config) -> Any:
-    tokenizer = _pretrained(AutoTokenizer, os.path.expanduser(config.tokenizer_path or config.model_path))
+    tokenizer = _tokenizer(os.path.expanduser(config.tokenizer_path or config.model_path))
     if config.chat_template:
         tokenizer.chat_template = read_template(config.chat_template)
     return tokenizer
@@ -169,7 +181,7 @@ def load_model(config: Config) -> tuple[Any, Any]:
     device, source = _device(config.system), os.path.expanduser(config.model_path)
     if device.type == "cpu":
         keep_freed_memory()
-    model = _pretrained(AutoModelForCausalLM, source, dtype=_dtype(config.system, device))
+    model = _weights(source, _dtype(config.system, device))
     tokenizer = load_tokenizer(config)
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
         raise InputError(f"The tokenizer has {len(tokenizer):,} tokens, more than {source} has embeddings.")
