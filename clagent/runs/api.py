@@ -47,7 +47,7 @@ def _room_to_report(run: RunFolder) -> Iterator[None]:
     finally:
         reserve.unlink(missing_ok=True)
 
-# %% ../../nbs/runs/api.ipynb #6850ec23
+# %% ../../nbs/runs/api.ipynb #5d6118aa
 @contextmanager
 def _accounted(run: RunFolder) -> Iterator[None]:
     "Keep the status, the warnings and any error of the enclosed work."
@@ -68,7 +68,9 @@ def _accounted(run: RunFolder) -> Iterator[None]:
             yield
         except KeyboardInterrupt as stop:
             run.record(status="interrupted")
-            stop.add_note(f"To go on from the last checkpoint: run = clagent.resume({str(run.folder)!r})")
+            advice = f"To go on from the last checkpoint: run = clagent.resume({str(run.folder)!r})"
+            stop.add_note(advice)
+            vars(stop)["_render_traceback_"] = [f"Interrupted. {advice}"].copy  # all that Jupyter then shows
             raise
         except BaseException as error:
             message = str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {error}"
@@ -76,7 +78,7 @@ def _accounted(run: RunFolder) -> Iterator[None]:
             raise
         run.record(status="complete")
 
-# %% ../../nbs/runs/api.ipynb #a7d4ccce
+# %% ../../nbs/runs/api.ipynb #58ab460d
 def _record_host(run: RunFolder, config: Config) -> None:
     "A run that is resumed elsewhere, or with other versions, keeps the earlier record too."
     host, results = describe_host(config), run.results
@@ -97,11 +99,11 @@ def _carry_out(run: RunFolder, progress: bool, **allowed: Any) -> Run:
             check_trackers(plan.config)
             select_gpus(plan.config)
             branch(plan, run)
+            show = Progress(run) if progress and "console" in plan.config.trainer.logger else lambda final=False: None
+            show()
             _record_host(run, plan.config)
             conduct = importlib.import_module(f"clagent.runs.{_LOOPS[plan.kind]}").conduct  # PyTorch takes seconds
 
-            show = Progress(run) if progress and "console" in plan.config.trainer.logger else lambda final=False: None
-            show()
             with tracked(run) as track:
 
                 def on_step() -> None:

@@ -36,14 +36,14 @@ def _turns(episode: Mapping[str, Any]) -> Iterator[dict[str, str]]:
             "reward": f"{turn['reward']:g}",
         }
 
-# %% ../../nbs/runs/viewer.ipynb #f270c118
+# %% ../../nbs/runs/viewer.ipynb #55665c92
 def _text(text: str) -> str:
     return html.escape(printable(text))
 
 
 def _table(episode: Mapping[str, Any]) -> str:
     turns, left = list(_turns(episode)), 'style="text-align:left;vertical-align:top"'
-    cell = f'<td {left}><pre style="white-space:pre-wrap;margin:0">{{}}</pre></td>'
+    cell = f'<td {left}><pre style="white-space:pre-wrap;word-break:normal;margin:0">{{}}</pre></td>'
     rows = ["".join(f"<th {left}>{name}</th>" for name in turns[0])] if turns else []
     rows += ["".join(cell.format(_text(text)) for text in turn.values()) for turn in turns]
     return "<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>"
