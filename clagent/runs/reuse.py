@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['stored_plan', 'restored', 'evaluate', 'describe_scores', 'export_adapter']
 
-# %% ../../nbs/runs/reuse.ipynb #a46af972
+# %% ../../nbs/runs/reuse.ipynb #dee52553
 import os
 import shutil
 import tempfile
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..core.config import Config
-from ..core.errors import InputError, RunError, printable, unknown
+from ..core.errors import ClagentWarning, InputError, RunError, printable, unknown
 from ..core.registry import load_plugins
 from ..core.schema import checked
 from ..eval.scores import random_score
@@ -29,7 +30,7 @@ from .trust import check_trusted
 if TYPE_CHECKING:
     from clagent.runs.agent import BaseAgent
 
-# %% ../../nbs/runs/reuse.ipynb #42dbcd6f
+# %% ../../nbs/runs/reuse.ipynb #c04e8b26
 def stored_plan(stored: Config, layer: dict[str, Any]) -> tuple[Plan, list[str]]:
     "The plan of a stored run with the overrides of `layer`, and the tasks to score."
     here = {} if stored.sampler == "openai" else {"sampler": "local", "learner": "local"}  # the run's may be gone
@@ -60,11 +61,22 @@ def restored(plan: Plan, checkpoint: Path | None) -> tuple["BaseAgent", dict[str
         stack.pop_all()
     return agent, metadata
 
-# %% ../../nbs/runs/reuse.ipynb #73693f61
+# %% ../../nbs/runs/reuse.ipynb #1811b1b8
+def _warn_of_free_replies(plan: Plan, trained_with: str | None) -> None:
+    unlisted = [tag for tag, task in plan.tasks.items() if not task.has_choices]
+    if trained_with == "choice" and plan.config.agent_proxy.reply_mode == "auto" and unlisted:
+        notice = (
+            f"{unlisted[0]} has no list of actions, so every task is scored with free replies, "
+            "which this run was not trained for. Score the others without it."
+        )
+        warnings.warn(notice, ClagentWarning, stacklevel=3)
+
+
 def evaluate(name: str | Path, overrides: Sequence[str] = (), split: Literal["val", "test"] = "test") -> dict[str, Any]:
     "The scores of a checkpoint, or of a run folder's last one."
     run, checkpoint = find_checkpoint(name)
     plan, tags = stored_plan(run.config, command_line_layer(overrides))
+    _warn_of_free_replies(plan, run.results.get("reply_mode"))
     agent, metadata = restored(plan, checkpoint)
     with closing(agent):
         size, scores, seconds = getattr(plan.config.es_manager, split).env_groups, [], []
