@@ -14,7 +14,7 @@ setup: .venv/.installed
 
 # torch goes first and alone, so that a build which is already at hand is not replaced.
 .venv/.installed: requirements.lock pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "clagent needs Python 3.11 or newer: make PYTHON=...")'
+	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info < (3, 14) else "The locked versions need Python 3.11 to 3.13: make PYTHON=...")'
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet --constraint requirements.lock torch
 	.venv/bin/pip install --quiet --constraint requirements.lock --editable ".[dev]"
@@ -26,7 +26,7 @@ test $(FURTHER): export PYTHONDONTWRITEBYTECODE =
 test $(FURTHER): export PYTHONPATH = $(CURDIR)/tests/startup
 
 test: setup ## The notebooks, then pytest
-	.venv/bin/nbdev-test
+	CUDA_VISIBLE_DEVICES= .venv/bin/nbdev-test
 	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not (lean or reasoning_gym or scale or vllm or wheel)"
 
 test-all: test .tools/lean/bin/lean ## Then, with more installed, all the other tests

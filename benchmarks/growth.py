@@ -6,10 +6,16 @@ from tables import Rows, main
 
 from clagent.runs.bench import time_alone
 
+SIZES = {"bandit": (8, 16), "sokoban": (1, 8)}  # groups, and episodes in each, of the smaller step
+
 
 def growth(runs: Path) -> Rows:
-    rows = [time_alone("bandit", [f"es_manager.train.env_groups={groups}"]) for groups in (8, 80)]
-    return [{key: row[key] for key in ("episodes", "distinct_tokens", "seconds", "peak_gb")} for row in rows]
+    rows = [
+        {"work": work} | time_alone(work, [f"es_manager.train={{env_groups:{times * groups},group_size:{size}}}"])
+        for work, (groups, size) in SIZES.items()
+        for times in (1, 10)
+    ]
+    return [{key: row[key] for key in ("work", "episodes", "distinct_tokens", "seconds", "peak_gb")} for row in rows]
 
 
 if __name__ == "__main__":

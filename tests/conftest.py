@@ -2,7 +2,6 @@ import os
 import runpy
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -55,11 +54,13 @@ def minilm():
     """The folder of the real embedder. It is the one thing that the tests download, in a process that may."""
     from huggingface_hub import try_to_load_from_cache
 
-    code = "from clagent.core.embedding import *; from clagent.core.agent_config import *; embed(MINILM, ['-'])"
-    find = partial(try_to_load_from_cache, "sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
-    if not find():
+    from clagent.core.agent_config import MINILM
+    from clagent.core.embedding import loading_options
+
+    if not loading_options(MINILM)["local_files_only"]:
+        code = f"from clagent.core.embedding import embed; embed({MINILM!r}, ['-'])"
         subprocess.run([sys.executable, "-c", code], env=os.environ | {"HF_HUB_OFFLINE": "0"}, check=True)
-    return Path(find()).parent
+    return Path(try_to_load_from_cache(MINILM, "modules.json")).parent
 
 
 @pytest.fixture(scope="session")

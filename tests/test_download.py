@@ -29,7 +29,7 @@ def embedder():
     return embedding.embed("tests/embedder", ["Up or Down?"]).tolist()
 
 
-for load, more in (chat, ["chat_template.jinja"]), (embedder, ["1_Pooling/config.json"]):
+for load, more in (chat, ["chat_template.jinja", "generation_config.json"]), (embedder, ["1_Pooling/config.json"]):
     first = load()
     (snapshot,) = Path(os.environ["HF_HOME"]).glob(f"hub/models--tests--{load.__name__}/snapshots/*")
     for name in "model.safetensors", "tokenizer.json", "tokenizer_config.json", *more:

@@ -136,5 +136,5 @@ def test_the_key_reaches_no_file_and_no_message(server, cli, blank, toys, tmp_pa
 )
 def test_a_missing_extra_is_one_line(train, monkeypatch, word, package, extra):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(clagent.InputError, match=rf'^This needs {package}\..*pip install "\.\[{extra}\]"$'):
+    with pytest.raises(clagent.InputError, match=rf'^This needs {package}\..*pip install -e "\.\[{extra}\]"$'):
         train(word)

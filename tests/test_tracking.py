@@ -80,7 +80,7 @@ def test_tensorboard_has_each_row_once(resumed):
 def test_a_missing_extra_is_exit_2_before_anything_starts(blank, small, tmp_path, monkeypatch, capsys, name, option):
     monkeypatch.setitem(sys.modules, name, None)
     assert main(["run", str(blank), *small, f"trainer.logger=[{name}]", option, "--out", str(tmp_path / "run")]) == 2
-    assert f'pip install ".[{name}]"' in capsys.readouterr().err and not (tmp_path / "run").exists()
+    assert f'pip install -e ".[{name}]"' in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
 def test_a_wandb_variable_alone_sends_nothing_and_says_so(train, monkeypatch):

@@ -58,7 +58,7 @@ def require(module: str, extra: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if error.name != module.partition(".")[0]:
             raise
-        raise InputError(f'This needs {error.name}. In the clagent folder, run: pip install ".[{extra}]"') from None
+        raise InputError(f'This needs {error.name}. In the clagent folder, run: pip install -e ".[{extra}]"') from None
 
 
 def check_installed(package: str, extra: str) -> None:

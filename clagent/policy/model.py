@@ -141,7 +141,7 @@ class Policy:
         with self.trunk.replaced(below[first:]) if self.trunk and below is not None else nullcontext():
             return tree_states(self.model, tree, range(first, len(tree)), relay)
 
-# %% ../../nbs/policy/model.ipynb #06abdda4
+# %% ../../nbs/policy/model.ipynb #40026338
 @contextmanager
 def _loading(source: str) -> Iterator[None]:
     try:
@@ -153,10 +153,12 @@ def _loading(source: str) -> Iterator[None]:
 def _weights(source: str, dtype: torch.dtype) -> Any:
     load = partial(AutoModelForCausalLM.from_pretrained, source, dtype=dtype, trust_remote_code=False)
     with _loading(source):
+        if not downloaded(source, "generation_config.json"):  # it comes last, and may list further stop tokens
+            return load()
         try:
             with no_progress_bar():  # without `adapter_kwargs` it asks the Hub whether `source` is an adapter
                 return load(local_files_only=True, adapter_kwargs={"local_files_only": True})
-        except OSError:  # not downloaded yet
+        except OSError:  # the weights are missing
             return load()
 
 
