@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners import lora
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 from transformers.pytorch_utils import Conv1D
@@ -25,6 +24,7 @@ from ..core.config import Lora
 from ..core.errors import InputError, unknown
 from ..core.seeds import derive_seed
 from .products import OneDnnLinear, onednn_linear
+from .storage import save_tensors
 
 # %% ../../nbs/policy/adapters.ipynb #dfb8daa5
 def _joined(layer: Any, names: Sequence[str]) -> tuple[Tensor, Tensor]:
@@ -174,4 +174,4 @@ def save_joined(adapters: Adapters, folder: Path, base_model: str, min_rank: int
     config = LoraConfig(r=rank, lora_alpha=rank, target_modules=list(adapters.layers), task_type="CAUSAL_LM")
     config.base_model_name_or_path = base_model
     config.save_pretrained(str(folder))
-    save_file(tensors, folder / "adapter_model.safetensors")
+    save_tensors(tensors, folder / "adapter_model.safetensors")

@@ -16,13 +16,14 @@ from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BaseModel, Field
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from ..core.errors import InputError, RunError
 from ..core.files import existing_file, read_text
 from ..core.schema import Count, Weight
 from ..policy.adapters import Adapters, save_joined
+from ..policy.storage import save_tensors
 from ..rl.learner import LocalLearner, State
 from .run import FORMAT, MAX_LOG_BYTES, StreamResults, blaming, check_form, read_record
 
@@ -68,8 +69,7 @@ def save_checkpoint(
         if learner:
             save_joined(learner.policy.adapters, partial / "actor", learner.config.model_path)
         for name, tensors in _parts(learner, method).items():
-            path = partial / f"{name}.safetensors"
-            save_file({key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}, path)
+            save_tensors(tensors, partial / f"{name}.safetensors")
         (partial / "actor" / "state.json").write_bytes(_state(method, memory).encode())
         files = sorted(filter(Path.is_file, partial.rglob("*")))
         digests = {path.relative_to(partial).as_posix(): _digest(path) for path in files}
