@@ -144,6 +144,17 @@ def test_browsecomp_in_its_notebook_is_judged_and_leaves_no_plain_text(server, c
     assert score(capsys, "browsecomp", path, out / "predictions.jsonl", *server.judge)["accuracy"] == 2 / 3
 
 
+@pytest.mark.parametrize("cells", [("0.8", "0.01", ""), ("80", "1", "100"), ("80%", "1 %", ""), ('"0,8"', ".01", "1")])
+def test_a_column_of_confidences_sets_the_calibration_error(cells, tmp_path, capsys):
+    path, ours = encrypted(tmp_path, "browsecomp"), tmp_path / "ours.csv"
+    text = "id,prediction,Confidence\n0,Zorbville,{}\n1,Nowhere,{}\n2,Grelt,{}\n"
+    ours.write_text(text.format(*cells))
+    assert score(capsys, "browsecomp", path, ours)["calibration_error"] == pytest.approx((0.2 + 0.01 + 0) / 3)
+    ours.write_text(text.format("high", *cells[1:]))
+    assert main(["score", "browsecomp", str(path), str(ours)]) == 2
+    assert "confidence is not a number" in capsys.readouterr().err
+
+
 def test_xbench_repeats_and_keeps_text_on_request(answer, server, tmp_path):
     run = answer("xbench", encrypted(tmp_path, "xbench"), *server.judge, "benchmark={repeats:3,keep_text:true}")
     assert [run.results[key] for key in ("right", "best_of_n", "majority")] == [6, 2 / 3, 2 / 3]

@@ -6,6 +6,7 @@
 __all__ = ['score_predictions']
 
 # %% ../../nbs/suites/predictions.ipynb #d5a0dd20
+import re
 import warnings
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -67,6 +68,23 @@ def _replies(path: str, items: Mapping[str, Item]) -> tuple[str, dict[str, list[
         _warn(f"Every {column} in {path} is empty.")
     return column, replies
 
+# %% ../../nbs/suites/predictions.ipynb #7170b1ce
+def _confidences(path: str) -> dict[str, list[float]]:
+    "Each id's cells in the column `confidence`, if there is one. An empty cell is full confidence."
+    if "confidence" not in (name.strip().lower() for name in read_table(path).columns):
+        return {}
+    table = read_table(path, {"id": _IDS, "confidence": ["confidence"]})
+    cells = [str(row["confidence"]).strip().replace(",", ".") for row in table.rows]
+    numbers = [cell.removesuffix("%").strip() for cell in cells]
+    for index, number in enumerate(numbers):
+        if number and not (re.fullmatch(r"\d*\.?\d+(e-\d+)?", number) and float(number) <= 100):
+            raise InputError(f"{table.where(index)}: the confidence is not a number from 0 to 100.")
+    whole = 100 if any(cell.endswith("%") for cell in cells) or any(float(own or 0) > 1 for own in numbers) else 1
+    found: dict[str, list[float]] = {}
+    for row, number in zip(table.rows, numbers, strict=True):
+        found.setdefault(str(row["id"]).strip(), []).append(float(number or whole) / whole)
+    return found
+
 # %% ../../nbs/suites/predictions.ipynb #90cf9612
 def score_predictions(config: Config, path: str) -> dict[str, Any]:
     "The totals for the benchmark that `config` names."
@@ -74,7 +92,7 @@ def score_predictions(config: Config, path: str) -> dict[str, Any]:
     if not (items := {key: item for key, item in items.items() if item.gold is not None}):
         raise InputError(f"{config.benchmark.path} has no answers. GAIA's test split is scored by its leaderboard.")
     suite, (column, replies) = suite_of(config.benchmark), _replies(path, items)
-    repeats = max(map(len, replies.values()))
+    repeats, confidences = max(map(len, replies.values())), _confidences(path) if name == "browsecomp" else {}
 
     def marked(item: Item, reply: str) -> dict[str, Any]:
         answer = reply if name == "gaia" and column == "model_answer" else suite.answer(reply)
@@ -86,6 +104,9 @@ def score_predictions(config: Config, path: str) -> dict[str, Any]:
 
     with judge_of(config) as judge, ThreadPoolExecutor(config.benchmark.concurrency) as pool:
         given = list(pool.map(lambda key: [marked(items[key], reply) for reply in replies.get(key, [])], items))
+    for key, own in zip(items, given, strict=True):
+        for one, confidence in zip(own, confidences.get(key, []), strict=False):
+            one["confidence"] = confidence
     absent = {"answer": None, "correct": False, "score": 0.0}
     marks = {key: own or [absent] * repeats for key, own in zip(items, given, strict=True)}
     correct = {key: 2 * sum(bool(one.get("correct")) for one in own) > len(own) for key, own in marks.items()}
