@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from servers import serving
 LOAD = """
 import os
 from pathlib import Path
+from unittest import mock
 
 from clagent.core import embedding
 from clagent.core.config import Config
@@ -35,11 +37,18 @@ for load, more in (chat, ["chat_template.jinja", "generation_config.json"]), (em
     for name in "model.safetensors", "tokenizer.json", "tokenizer_config.json", *more:
         (snapshot / name).unlink()
         assert load() == first and (snapshot / name).exists(), name
+
+for name in "tests/embedder", "tests/encoder":
+    embedding.embed(name, ["-"])
+    embedding._model.cache_clear()
+    with mock.patch("httpx.Client.send", side_effect=SystemExit(f"{name} is cached, and the Hub was asked")):
+        embedding.embed(name, ["-"])
 """
 
 
 def test_an_empty_or_partial_cache_is_filled(tiny, minilm, tmp_path):
-    folders = {"chat": Path(tiny), "embedder": minilm}
+    encoder = shutil.copytree(minilm, tmp_path / "encoder", ignore=shutil.ignore_patterns("modules.json", "1_Pooling"))
+    folders = {"chat": Path(tiny), "embedder": minilm, "encoder": encoder}
 
     def hub(request):
         repository, _, place = request.path.removeprefix("/tests/").partition("/resolve/")

@@ -6,25 +6,34 @@
 __all__ = ['loading_options', 'embed']
 
 # %% ../../nbs/core/embedding.ipynb #bf0dab77
+import json
 import os
 import threading
 from collections.abc import Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from huggingface_hub import try_to_load_from_cache
 from numpy.typing import NDArray
 
 from .errors import InputError, require
 from .hub import downloaded, no_progress_bar
 
 # %% ../../nbs/core/embedding.ipynb #69da9754
-_FILES = "modules.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", "1_Pooling/config.json"
+def _on_disk(name: str) -> bool:
+    if not downloaded(name, "modules.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        return False
+    listed = None if os.path.isdir(name) else try_to_load_from_cache(name, "modules.json")
+    modules = json.loads(Path(listed).read_bytes()) if isinstance(listed, str) else []  # a plain encoder has no list
+    folders = [own["path"] for own in modules if own["path"] and not own["type"].endswith("Normalize")]
+    return downloaded(name, *(f"{folder}/config.json" for folder in folders))
 
 
 def loading_options(name: str) -> dict[str, Any]:
     "What `SentenceTransformer` takes beside the `name`."
-    here = downloaded(name, *_FILES)
+    here = _on_disk(name)
     inner = {"adapter_kwargs": {"local_files_only": here}}  # or transformers asks the Hub whether it is an adapter
     return {"local_files_only": here, "model_kwargs": inner, "trust_remote_code": False, "device": "cpu"}
 
