@@ -16,7 +16,7 @@ from peft import LoraConfig, get_peft_model
 from clagent import ClagentWarning
 from clagent.core.config import Config
 from clagent.core.records import Request, Sample
-from clagent.policy import relay
+from clagent.policy import merging, relay
 from clagent.policy.model import Policy
 from clagent.policy.replies import choice_tree
 from clagent.policy.sampler import LocalSampler
@@ -165,6 +165,21 @@ def test_the_whole_loss_has_the_dense_gradient(twins, mode, monkeypatch):
     ]
     metrics = twins.check(lessons)
     assert 0 < metrics["actor/pg_clipfrac"] < 1 and metrics["kl_divergence"] > 0
+
+
+@pytest.mark.parametrize("budget", [120, 1024])
+@pytest.mark.parametrize("mode", ["free", "choice"])
+def test_merged_weights_give_the_dense_probabilities_and_gradient(twins, mode, budget, monkeypatch):
+    if twins.device != "cpu":
+        pytest.skip("weights are merged on a CPU only")
+    monkeypatch.setattr(merging, "_PAYBACK", 0)
+    with mock.patch.object(merging, "_forward", wraps=merging._forward) as product:
+        samples = LocalSampler(twins.policy, 1).sample(twins.requests(mode))
+        for sample in samples:
+            assert sample.logprobs == pytest.approx([logp.item() for logp, _ in twins.scores(sample)], abs=1e-4)
+        sampled = product.call_count
+        metrics = twins.check([twins.lesson(sample, [1.1] * 40, [1.0, -0.5] * 20) for sample in samples], budget)
+    assert 0 < sampled < product.call_count and metrics["kl_divergence"] > 0
 
 
 @pytest.mark.parametrize("ratio", [0.5, 1.0, 1.25, 1.6, 4.0])

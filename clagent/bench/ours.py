@@ -14,6 +14,7 @@ from .timing import Row, clock, matmul_rate, summary
 from ..core.config import Config
 from ..core.records import Sample
 from ..envs.task import make_tasks
+from ..policy.merging import worth_merging
 from ..policy.model import Policy, load_policy
 from ..policy.sampler import LocalSampler
 from ..policy.tree import PrefixTree
@@ -32,7 +33,8 @@ def _needed(policy: Policy, samples: Sequence[Sample]) -> tuple[int, int]:
             path = tree.path(tree.add(inputs(sample)))[len(sample.prompt) - 1 :]
             points |= {path[place] for place in sample.decisions if sample.allowed[place] is None}
     weights = [layer.weight for layer in policy.model.base_model.modules() if isinstance(layer, nn.Linear)]
-    per_token = sum(weight.numel() * (6 if weight.requires_grad else 4) for weight in weights)
+    trained = 4 if worth_merging(policy.adapters, len(tree)) else 6
+    per_token = sum(weight.numel() * (trained if weight.requires_grad else 4) for weight in weights)
     return len(tree), len(tree) * per_token + len(points) * 4 * policy.model.get_output_embeddings().weight.numel()
 
 # %% ../../nbs/bench/ours.ipynb #4573d4ec

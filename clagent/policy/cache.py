@@ -32,8 +32,13 @@ class TreeCache:
     def clear(self) -> None:
         self.tree, self._done = PrefixTree(), 0
 
+    @property
+    def waiting(self) -> int:
+        "How many nodes have not been computed yet."
+        return len(self.tree) - self._done
+
     def states(self, nodes: Sequence[int]) -> Tensor:
-        while self._done < len(self.tree):
+        while self.waiting:
             self._chunk.fit(self._extend)
         return self._states[list(nodes)]
 

@@ -16,6 +16,7 @@ from ..core.records import Request, Sample, Tokens
 from .cache import PlainCache, TreeCache
 from .drawing import Reply, draw
 from .head import log_distribution
+from .merging import merged
 from .model import Policy
 from .tree import pack
 
@@ -75,6 +76,10 @@ class LocalSampler:
             self.cache.clear()
             if not self._place(replies):
                 raise InputError("One reply does not fit the cache. Raise actor_rollout_ref.rollout.kv_cache_mb.")
+        with merged(self.policy.adapters, self.cache.waiting + sum(_longest(reply.request) for reply in replies)):
+            self._write(replies)
+
+    def _write(self, replies: list[Reply]) -> None:
         while replies:
             alike: dict[tuple[bool, float], list[Reply]] = defaultdict(list)
             for reply in replies:

@@ -19,13 +19,15 @@ from torch import Tensor
 from ..core.config import Config
 from ..core.errors import RunError
 from ..core.records import Sample
+from ..policy.merging import merged
 from ..policy.model import Policy
 from ..policy.thrift import Budget
+from ..policy.tree import distinct_tokens
 from .advantages import Floats, Lesson
 from .critic import ValueHead
 from .objective import Share, objective
 from .optimiser import Optimiser
-from .scoring import Forward, passes
+from .scoring import Forward, inputs, passes
 
 # %% ../../nbs/rl/learner.ipynb #437c38a0
 class _Reference:
@@ -128,7 +130,8 @@ class LocalLearner(_Trained):
             self.optimiser.clear()
             return [work(part, passed, 1.0) for part, passed in passes(self.policy, samples, tokens)]
 
-        return self._budget.fit(attempt)
+        with merged(self.policy.adapters, distinct_tokens(inputs(sample) for sample in samples if sample.decisions)):
+            return self._budget.fit(attempt)
 
     @torch.no_grad()
     def _read(self, samples: Sequence[Sample], read: Callable[[Forward], Tensor]) -> list[Floats]:
