@@ -155,6 +155,19 @@ def test_a_column_of_confidences_sets_the_calibration_error(cells, tmp_path, cap
     assert "confidence is not a number" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("layout", ["by column", "beside another table"])
+def test_an_empty_confidence_leaves_the_stated_one(layout, tmp_path, capsys):
+    path, ours = encrypted(tmp_path, "browsecomp"), tmp_path / "ours.json"
+    replies = ["Zorbville", "Exact Answer: Nowhere\nConfidence: 30%", "Grelt"]
+    frame = pd.DataFrame({"id": [0, 1, 2], "answer": replies, "confidence": [0.8, None, None]})
+    beside = f'{{"results": {frame.to_json(orient="records")}, "errors": [{{"kind": "late"}}]}}'
+    ours.write_text(frame.to_json() if layout == "by column" else beside)
+    assert main(["score", "browsecomp", str(path), str(ours), "--json"]) == 0
+    said = capsys.readouterr()
+    assert json.loads(said.out)["calibration_error"] == pytest.approx((0.2 + 0.3 + 0) / 3)
+    assert "The column 'answer'" in said.err
+
+
 def test_xbench_repeats_and_keeps_text_on_request(answer, server, tmp_path):
     run = answer("xbench", encrypted(tmp_path, "xbench"), *server.judge, "benchmark={repeats:3,keep_text:true}")
     assert [run.results[key] for key in ("right", "best_of_n", "majority")] == [6, 2 / 3, 2 / 3]

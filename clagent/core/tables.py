@@ -33,6 +33,7 @@ class Table:
     source: str
     rows: list[dict[str, Any]] = field(repr=False)
     columns: dict[str, str]  # the file's name for each role that it has
+    width: int  # how many named columns the file has, with a role or not
     _numbers: list[int] = field(repr=False)
 
     def where(self, index: int) -> str:
@@ -119,7 +120,7 @@ def _table(grid: Grid, header: list[str], rows: Iterator[Row], roles: _Roles | N
         within(grid.place, len(records) * len(cells), MAX_CELLS, "cells")
     if not records:
         raise InputError(f"{grid.place} has a header and no rows.")
-    return Table(grid.place, records, columns, numbers)
+    return Table(grid.place, records, columns, len(named), numbers)
 
 # %% ../../nbs/core/tables.ipynb #dfa8a641
 def _headed(grid: Grid, required: _Roles, max_bytes: int) -> tuple[list[str], Iterator[Row]]:

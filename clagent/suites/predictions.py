@@ -15,7 +15,7 @@ from typing import Any
 from ..core.config import Config
 from ..core.errors import ClagentWarning, ContextFull, InputError
 from ..core.grids import shown
-from ..core.tables import read_table
+from ..core.tables import Table, read_table
 from .base import Item, load_items, suite_of
 from .encrypted import unseal
 from .judging import UnreadableVerdict, judge_of, mark
@@ -35,15 +35,21 @@ def _text(cell: Any) -> str:
     return ", ".join(str(shown(part)) for part in cell) if isinstance(cell, list) else str(cell)
 
 
-def _rows(path: str, items: Mapping[str, Item]) -> tuple[str, list[tuple[str, str]]]:
-    "The column of the replies, and each id with its reply."
+def _table(path: str, items: Mapping[str, Item], *optional: str) -> Table | None:
+    "Nothing if the file is one object, from id to answer."
     try:
-        table = read_table(path, {"id": _IDS, "reply": _REPLIES})
+        return read_table(path, {"id": _IDS, "reply": _REPLIES}, optional={name: [name] for name in optional})
     except InputError:
         if len(rows := read_table(path).rows) > 1 or not rows[0].keys() & items.keys():
             raise
-        return "model_answer", [(key, _text(reply)) for key, reply in rows[0].items()]  # one object, from id to answer
-    if (column := table.columns["reply"].lower()) == "answer" and len(read_table(path).columns) > len(table.columns):
+        return None
+
+
+def _rows(path: str, items: Mapping[str, Item]) -> tuple[str, list[tuple[str, str]]]:
+    "The column of the replies, and each id with its reply."
+    if (table := _table(path, items)) is None:
+        return "model_answer", [(key, _text(reply)) for key, reply in read_table(path).rows[0].items()]
+    if (column := table.columns["reply"].lower()) == "answer" and table.width > len(table.columns):
         _warn(f"The column 'answer' of {path} is taken as the prediction. If another is, name that one model_answer.")
     return column, [(str(row["id"]).strip(), _text(row["reply"])) for row in table.rows]
 
@@ -69,20 +75,19 @@ def _replies(path: str, items: Mapping[str, Item]) -> tuple[str, dict[str, list[
     return column, replies
 
 # %% ../../nbs/suites/predictions.ipynb #7170b1ce
-def _confidences(path: str) -> dict[str, list[float]]:
-    "Each id's cells in the column `confidence`, if there is one. An empty cell is full confidence."
-    if "confidence" not in (name.strip().lower() for name in read_table(path).columns):
+def _confidences(path: str, items: Mapping[str, Item]) -> dict[str, list[float | None]]:
+    "Each id's cells in the column `confidence`, with nothing for an empty one."
+    if (table := _table(path, items, "confidence")) is None:
         return {}
-    table = read_table(path, {"id": _IDS, "confidence": ["confidence"]})
     cells = [str(row["confidence"]).strip().replace(",", ".") for row in table.rows]
     numbers = [cell.removesuffix("%").strip() for cell in cells]
     for index, number in enumerate(numbers):
         if number and not (re.fullmatch(r"\d*\.?\d+(e-\d+)?", number) and float(number) <= 100):
             raise InputError(f"{table.where(index)}: the confidence is not a number from 0 to 100.")
     whole = 100 if any(cell.endswith("%") for cell in cells) or any(float(own or 0) > 1 for own in numbers) else 1
-    found: dict[str, list[float]] = {}
+    found: dict[str, list[float | None]] = {}
     for row, number in zip(table.rows, numbers, strict=True):
-        found.setdefault(str(row["id"]).strip(), []).append(float(number or whole) / whole)
+        found.setdefault(str(row["id"]).strip(), []).append(float(number) / whole if number else None)
     return found
 
 # %% ../../nbs/suites/predictions.ipynb #90cf9612
@@ -92,7 +97,7 @@ def score_predictions(config: Config, path: str) -> dict[str, Any]:
     if not (items := {key: item for key, item in items.items() if item.gold is not None}):
         raise InputError(f"{config.benchmark.path} has no answers. GAIA's test split is scored by its leaderboard.")
     suite, (column, replies) = suite_of(config.benchmark), _replies(path, items)
-    repeats, confidences = max(map(len, replies.values())), _confidences(path) if name == "browsecomp" else {}
+    repeats, confidences = max(map(len, replies.values())), _confidences(path, items) if name == "browsecomp" else {}
 
     def marked(item: Item, reply: str) -> dict[str, Any]:
         answer = reply if name == "gaia" and column == "model_answer" else suite.answer(reply)
@@ -106,7 +111,8 @@ def score_predictions(config: Config, path: str) -> dict[str, Any]:
         given = list(pool.map(lambda key: [marked(items[key], reply) for reply in replies.get(key, [])], items))
     for key, own in zip(items, given, strict=True):
         for one, confidence in zip(own, confidences.get(key, []), strict=False):
-            one["confidence"] = confidence
+            if confidence is not None:
+                one["confidence"] = confidence
     absent = {"answer": None, "correct": False, "score": 0.0}
     marks = {key: own or [absent] * repeats for key, own in zip(items, given, strict=True)}
     correct = {key: 2 * sum(bool(one.get("correct")) for one in own) > len(own) for key, own in marks.items()}
