@@ -31,7 +31,8 @@ def embedder():
     return embedding.embed("tests/embedder", ["Up or Down?"]).tolist()
 
 
-for load, more in (chat, ["chat_template.jinja", "generation_config.json"]), (embedder, ["1_Pooling/config.json"]):
+modules = ["1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"]
+for load, more in (chat, ["chat_template.jinja", "generation_config.json"]), (embedder, modules):
     first = load()
     (snapshot,) = Path(os.environ["HF_HOME"]).glob(f"hub/models--tests--{load.__name__}/snapshots/*")
     for name in "model.safetensors", "tokenizer.json", "tokenizer_config.json", *more:
@@ -47,8 +48,15 @@ for name in "tests/embedder", "tests/encoder":
 
 
 def test_an_empty_or_partial_cache_is_filled(tiny, minilm, tmp_path):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Dense
+
     encoder = shutil.copytree(minilm, tmp_path / "encoder", ignore=shutil.ignore_patterns("modules.json", "1_Pooling"))
-    folders = {"chat": Path(tiny), "embedder": minilm, "encoder": encoder}
+    trunk, pooling, normalize = SentenceTransformer(str(minilm), device="cpu")
+    SentenceTransformer(modules=[trunk, pooling, Dense(384, 8), normalize]).save(
+        str(tmp_path / "embedder"), create_model_card=False
+    )
+    folders = {"chat": Path(tiny), "embedder": tmp_path / "embedder", "encoder": encoder}
 
     def hub(request):
         repository, _, place = request.path.removeprefix("/tests/").partition("/resolve/")

@@ -28,7 +28,8 @@ def _on_disk(name: str) -> bool:
     listed = None if os.path.isdir(name) else try_to_load_from_cache(name, "modules.json")
     modules = json.loads(Path(listed).read_bytes()) if isinstance(listed, str) else []  # a plain encoder has no list
     folders = [own["path"] for own in modules if own["path"] and not own["type"].endswith("Normalize")]
-    return downloaded(name, *(f"{folder}/config.json" for folder in folders))
+    weights = [f"{own['path']}/model.safetensors" for own in modules if own["type"].endswith("Dense")]
+    return downloaded(name, *(f"{folder}/config.json" for folder in folders), *weights)
 
 
 def loading_options(name: str) -> dict[str, Any]:
