@@ -94,6 +94,6 @@ class PlainCache(TreeCache):
             input_ids=ids, attention_mask=self._mask, position_ids=positions, past_key_values=self._past, use_cache=True
         )
         self._past, self._rows = output.get("past_key_values"), {node: row for row, node in enumerate(nodes)}
-        self.computed += ids.numel()
+        self.computed, self._done = self.computed + ids.numel(), len(tree)
         states: Tensor = output.last_hidden_state[:, -1]
         return states
