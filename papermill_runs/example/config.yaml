@@ -9,6 +9,7 @@ tasks:
 eval_tasks: []
 memory: current
 plugins: []
+trust: false
 sampler: local
 learner: local
 ppo_mini_batch_size: null
@@ -51,7 +52,7 @@ actor_rollout_ref:
       - 0.999
       weight_decay: 0.01
       grad_clip: 1.0
-      penalty_step: separate
+      penalty_step: auto
     clip_ratio_low: 0.2
     clip_ratio_high: 0.28
     clip_ratio_c: 3.0
@@ -60,6 +61,7 @@ actor_rollout_ref:
     kl_reference: base
     use_ref: false
     ppo_epochs: 1
+    importance_cap: 2.0
   rollout:
     temperature: 2.5
     val_kwargs:
@@ -99,6 +101,82 @@ experience_replay:
   max_examples_in_prompt: 3
   example_selection: random
   context: current
+mem0:
+  top_k: 5
+  context: full
+  max_writes: 32
+  infer: false
+  user_id: default
+  embedder: sentence-transformers/all-MiniLM-L6-v2
+  config: null
+  across_runs: false
+mem1:
+  state_tokens: 128
+  blank: false
+graph:
+  capacity: 10000
+  half_life: 1000.0
+  top_k: 3
+  context: full
+kg:
+  train: false
+  graph: geography
+  questions: []
+  test_questions: []
+  test_limit: null
+  held_out_wordings: 0.0
+  max_hops: 3
+  embedder: sentence-transformers/all-MiniLM-L6-v2
+  tools:
+  - calculate
+  - utc_offset
+  apis: {}
+  pages: {}
+  conversation: true
+  query_stage: head
+  model: null
+  sparql_seconds: 5.0
+  sparql_rows: 100
+  max_actions: 8
+  steps: 20
+  frames: 384
+  lr: 0.003
+  curriculum: true
+  advance_at: 0.8
+  reward:
+    correctness: 1.0
+    semantic: 0.1
+    tool_success: 0.1
+    knowledge_gain: 0.2
+    progress: 0.4
+    step_cost: 0.05
+tools:
+  search_url: null
+  search_key_header: Authorization
+  documents: null
+  allowed_domains: []
+  allow_private: false
+  graph: geography
+  browser: null
+  files: []
+  max_bytes: 20000000
+  timeout: 20.0
+  page_chars: 4000
+benchmark:
+  name: null
+  path: null
+  split: validation
+  levels: []
+  limit: null
+  repeats: 1
+  concurrency: 8
+  agent: null
+  tools: []
+  max_turns: 12
+  checkpoint: null
+  judge_model: null
+  judge_url: null
+  keep_text: false
 warm_start:
   steps: 0
   source: solver
@@ -125,7 +203,25 @@ trainer:
 system:
   device: auto
   dtype: auto
+  gradient_checkpointing: null
+  onednn: null
   threads: 0
   CUDA_VISIBLE_DEVICES: null
   runs_dir: papermill_runs
   figures_dir: figures
+endpoint:
+  url: null
+  gateway: null
+  concurrency: 32
+  timeout: 120.0
+  retries: 5
+vllm:
+  gpu_memory_utilization: 0.3
+  enforce_eager: false
+  max_lora_rank: null
+  adapter_dir: null
+ray:
+  address: null
+  device: auto
+  workers: null
+  timeout: 1800.0
