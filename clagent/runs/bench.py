@@ -37,7 +37,7 @@ class _Work:
 
 
 _LENGTH, _SIZE = "actor_rollout_ref.rollout.response_length", "es_manager.train"
-_SHORT = "micro_batch_tokens=512"  # about as many as the peer takes in a pass
+_SHORT = "micro_batch_tokens=384"  # larger passes are faster, but take more memory than the peer
 _WORKS = {
     "bandit": _Work("_1_bandit", (f"{_LENGTH}=1", "eval_tasks=[]"), "trl", 2, 4),
     "gsm8k": _Work("_5_metamathqa", (f"{_LENGTH}=64", f"{_SIZE}={{env_groups:4,group_size:8}}", _SHORT), "trl", 2, 2),
