@@ -39,7 +39,7 @@ for load, more in (chat, ["chat_template.jinja", "generation_config.json"]), (em
         (snapshot / name).unlink()
         assert load() == first and (snapshot / name).exists(), name
 
-for name in "tests/embedder", "tests/encoder":
+for name in "tests/embedder", "tests/encoder", "tests/static":
     embedding.embed(name, ["-"])
     embedding._model.cache_clear()
     with mock.patch("httpx.Client.send", side_effect=SystemExit(f"{name} is cached, and the Hub was asked")):
@@ -49,14 +49,17 @@ for name in "tests/embedder", "tests/encoder":
 
 def test_an_empty_or_partial_cache_is_filled(tiny, minilm, tmp_path):
     from sentence_transformers import SentenceTransformer
-    from sentence_transformers.sentence_transformer.modules import Dense
+    from sentence_transformers.sentence_transformer.modules import Dense, StaticEmbedding
 
     encoder = shutil.copytree(minilm, tmp_path / "encoder", ignore=shutil.ignore_patterns("modules.json", "1_Pooling"))
     trunk, pooling, normalize = SentenceTransformer(str(minilm), device="cpu")
     SentenceTransformer(modules=[trunk, pooling, Dense(384, 8), normalize]).save(
         str(tmp_path / "embedder"), create_model_card=False
     )
-    folders = {"chat": Path(tiny), "embedder": tmp_path / "embedder", "encoder": encoder}
+    SentenceTransformer(modules=[StaticEmbedding(trunk.tokenizer, embedding_dim=8)]).save(
+        str(tmp_path / "static"), create_model_card=False
+    )
+    folders = {"chat": Path(tiny), "embedder": tmp_path / "embedder", "encoder": encoder, "static": tmp_path / "static"}
 
     def hub(request):
         repository, _, place = request.path.removeprefix("/tests/").partition("/resolve/")

@@ -11,7 +11,7 @@ import os
 import threading
 from collections.abc import Sequence
 from functools import lru_cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -22,14 +22,22 @@ from .errors import InputError, require
 from .hub import downloaded, no_progress_bar
 
 # %% ../../nbs/core/embedding.ipynb #69da9754
+_ENCODER = "model.safetensors", "tokenizer.json", "tokenizer_config.json"
+_FILES = {  # of each kind of module; any other has just a config.json
+    "Transformer": _ENCODER,
+    "StaticEmbedding": ("model.safetensors", "tokenizer.json"),
+    "Dense": ("model.safetensors", "config.json"),
+    "Normalize": (),
+}
+
+
 def _on_disk(name: str) -> bool:
-    if not downloaded(name, "modules.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
-        return False
     listed = None if os.path.isdir(name) else try_to_load_from_cache(name, "modules.json")
-    modules = json.loads(Path(listed).read_bytes()) if isinstance(listed, str) else []  # a plain encoder has no list
-    folders = [own["path"] for own in modules if own["path"] and not own["type"].endswith("Normalize")]
-    weights = [f"{own['path']}/model.safetensors" for own in modules if own["type"].endswith("Dense")]
-    return downloaded(name, *(f"{folder}/config.json" for folder in folders), *weights)
+    if not isinstance(listed, str):  # a folder, a plain encoder, or not yet downloaded
+        return downloaded(name, "modules.json", *_ENCODER)
+    modules = [(own["path"], own["type"].rpartition(".")[2]) for own in json.loads(Path(listed).read_bytes())]
+    files = [PurePosixPath(path, file) for path, kind in modules for file in _FILES.get(kind, ["config.json"])]
+    return downloaded(name, *map(str, files))
 
 
 def loading_options(name: str) -> dict[str, Any]:
