@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from ..core.config import Method
-from ..core.errors import InputError, unknown
+from ..core.errors import unknown
 from ..core.records import Episode
-from ..core.registry import Registry
+from ..core.registry import Registry, registering
 from ..core.schema import Settings, checked
 
 if TYPE_CHECKING:  # checking a configuration should not wait for PyTorch
@@ -79,16 +79,7 @@ METHODS = Registry[type[BaseCLMethod]]("method", "clagent.continual")
 
 def register_cl_method(name: str) -> Callable[[_M], _M]:
     "A class decorator that makes a method available as `method=name`."
-    if not isinstance(name, str):
-        raise InputError('register_cl_method takes the name first: @register_cl_method("my_method").')
-
-    def register(cls: _M) -> _M:
-        if not (isinstance(cls, type) and issubclass(cls, BaseCLMethod)):
-            raise InputError(f"The method {name!r} has to be a subclass of clagent.BaseCLMethod.")
-        METHODS.add(name, cls)
-        return cls
-
-    return register
+    return registering("register_cl_method", name, BaseCLMethod, METHODS.add)
 
 
 @register_cl_method("baseline")

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from ..core.errors import InputError
-from ..core.registry import Registry
+from ..core.registry import Registry, registering
 from ..core.schema import checked
 from .base import Env
 
@@ -27,16 +27,7 @@ ENVS = Registry[tuple[type[Env], dict[str, Any]]]("environment tag", "clagent.en
 
 def register_env(tag: str, /, **settings: Any) -> Callable[[_E], _E]:
     "A class decorator that makes an environment, with these `settings`, available as `tag`."
-    if not isinstance(tag, str):
-        raise InputError('register_env takes the tag first: @register_env("MyEnv").')
-
-    def register(cls: _E) -> _E:
-        if not (isinstance(cls, type) and issubclass(cls, Env)):
-            raise InputError(f"The environment {tag!r} has to be a subclass of clagent.Env.")
-        ENVS.add(tag, (cls, settings))
-        return cls
-
-    return register
+    return registering("register_env", tag, Env, lambda name, cls: ENVS.add(name, (cls, settings)))
 
 # %% ../../nbs/envs/registry.ipynb #b5ba5928
 class _Loose(dict[str, Any]):

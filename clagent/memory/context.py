@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from ..core.config import Config
-from ..core.errors import InputError
 from ..core.records import Conversation, Episode, Message, Speaker, Turn
-from ..core.registry import Registry
+from ..core.registry import Registry, registering
 
 # %% ../../nbs/memory/context.ipynb #a5d75b73
 def note(text: str) -> Turn:
@@ -90,16 +89,7 @@ MEMORIES.add("full", Memory)
 
 def register_memory(name: str) -> Callable[[_M], _M]:
     "A class decorator that makes a memory available as `memory=name`."
-    if not isinstance(name, str):
-        raise InputError('register_memory takes the name first: @register_memory("mine").')
-
-    def register(cls: _M) -> _M:
-        if not (isinstance(cls, type) and issubclass(cls, Memory)):
-            raise InputError(f"The memory {name!r} has to be a subclass of clagent.Memory.")
-        MEMORIES.add(name, cls)
-        return cls
-
-    return register
+    return registering("register_memory", name, Memory, MEMORIES.add)
 
 # %% ../../nbs/memory/context.ipynb #519a74b1
 @register_memory("window")
