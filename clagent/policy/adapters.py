@@ -75,8 +75,8 @@ def _block(name: str) -> int | None:
 _SIDES = "lora_A", "lora_B"
 
 
-class Adapters:
-    "The PEFT adapters of `model`, oldest first."
+class _Stack:
+    "Which adapters there are, which run, and which one trains."
 
     def __init__(self, model: Any, config: Lora, seed: int = 0) -> None:
         self.model, self.config, self._seed = model, config, seed
@@ -116,15 +116,6 @@ class Adapters:
         "The adapters that a forward pass uses now: the active ones, except inside `only`."
         return list(next(iter(self.layers.values())).active_adapters)
 
-    def layout(self) -> dict[str, Any]:
-        return {"ranks": list(self.ranks.values()), "active": self.active, "sides": self.sides}
-
-    def arrange(self, layout: Mapping[str, Any]) -> None:
-        "Grow to another stack's `layout`, one adapter at a time, so that only the right one is trainable."
-        for rank in layout["ranks"][len(self.ranks) :]:
-            self.add(rank)
-        self.use(layout["active"], layout["sides"])
-
     def run(self, names: list[str]) -> None:
         "Use just `names` in forward passes, and change nothing else."
         for layer in self.layers.values():
@@ -132,6 +123,19 @@ class Adapters:
             for side in self.sides:
                 getattr(layer, side)[self.active[-1]].requires_grad_(True)
         self.version += 1
+
+    @contextmanager
+    def only(self, names: Sequence[str]) -> Iterator[None]:
+        "Run with just these adapters. With none, this is the base model."
+        self.run(list(names))
+        try:
+            yield
+        finally:
+            self.run(self.active)
+
+# %% ../../nbs/policy/adapters.ipynb #8764f4d4
+class Adapters(_Stack):
+    "The PEFT adapters of `model`, oldest first."
 
     def weights(self, names: Sequence[str] | None = None) -> dict[str, Tensor]:
         "The live A and B matrices of the adapters `names`, by default all."
@@ -153,14 +157,14 @@ class Adapters:
                 live[key].copy_(weight)
         self.version += 1
 
-    @contextmanager
-    def only(self, names: Sequence[str]) -> Iterator[None]:
-        "Run with just these adapters. With none, this is the base model."
-        self.run(list(names))
-        try:
-            yield
-        finally:
-            self.run(self.active)
+    def layout(self) -> dict[str, Any]:
+        return {"ranks": list(self.ranks.values()), "active": self.active, "sides": self.sides}
+
+    def arrange(self, layout: Mapping[str, Any]) -> None:
+        "Grow to another stack's `layout`, one adapter at a time, so that only the right one is trainable."
+        for rank in layout["ranks"][len(self.ranks) :]:
+            self.add(rank)
+        self.use(layout["active"], layout["sides"])
 
 # %% ../../nbs/policy/adapters.ipynb #7328db42
 def save_joined(adapters: Adapters, folder: Path, base_model: str, min_rank: int = 0) -> None:

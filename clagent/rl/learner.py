@@ -112,16 +112,16 @@ def _mini_batches(episodes: Sequence[Sequence[Lesson]], size: int | None) -> lis
     batches = [list(chain(*episodes[start : start + size])) for start in range(0, len(episodes), size)]
     return [batch for batch in batches if any(lesson.sample.decisions for lesson in batch)]
 
-# %% ../../nbs/rl/learner.ipynb #68aa0e28
+# %% ../../nbs/rl/learner.ipynb #64ed67fc
 _T = TypeVar("_T")
 
 
-class LocalLearner(_Trained):
-    "Trains the newest adapter of `policy` in this process. `penalty` gives a method's weighted terms by name."
+class _Reading(_Trained):
+    "Passes samples through the model, in micro-batches."
 
-    def __init__(self, policy: Policy, config: Config, penalty: Callable[[], Mapping[str, Tensor]] = dict) -> None:
+    def __init__(self, policy: Policy, config: Config) -> None:
         super().__init__(policy, config)
-        self.penalty, self._budget = penalty, Budget(config.micro_batch_tokens)
+        self._budget = Budget(config.micro_batch_tokens)
 
     def _each(self, samples: Sequence[Sample], work: Callable[[list[int], Forward, float], _T]) -> list[_T]:
         "What `work` gives for the indices and the pass of each micro-batch. It scales any gradient by the number."
@@ -152,6 +152,14 @@ class LocalLearner(_Trained):
     def _scored(self, batch: list[Lesson]) -> Iterator[tuple[Lesson, Floats]]:
         logprobs = self._read([lesson.sample for lesson in batch], lambda passed: passed.scores()[0])
         return zip(batch, logprobs, strict=True)
+
+# %% ../../nbs/rl/learner.ipynb #68aa0e28
+class LocalLearner(_Reading):
+    "Trains the newest adapter of `policy` in this process. `penalty` gives a method's weighted terms by name."
+
+    def __init__(self, policy: Policy, config: Config, penalty: Callable[[], Mapping[str, Tensor]] = dict) -> None:
+        super().__init__(policy, config)
+        self.penalty = penalty
 
     def update(self, episodes: Sequence[Sequence[Lesson]]) -> dict[str, float]:
         "Learn from one rollout. Metrics are means over its optimiser steps."

@@ -23,8 +23,8 @@ from .rollout import Move
 
 # %% ../../nbs/rl/player.ipynb #df28261a
 @dataclass
-class ModelPlayer:
-    "Plays by sampling replies."
+class _Asking:
+    "Makes the request for a game's next turn."
 
     sampler: Sampler
     chat: Chat
@@ -37,6 +37,37 @@ class ModelPlayer:
         self._agent, self._limits = self.config.agent_proxy, self.config.actor_rollout_ref.rollout
         self._memory = self.memory or MEMORIES[self.config.memory](self.config)
         self._prompting = Prompting(self._agent, self._memory, self.free)
+        self._tagged, self._prefill = False, ""  # they depend on the task
+
+    def _choices(self, game: Game) -> Choices:
+        if not (actions := game.env.actions()):
+            raise RunError(f"{game.task.tag} offers no action in an episode that is not over.")
+        per_turn = min(game.task.per_turn, game.actions_left)
+        return choice_tree(self.chat, tuple(actions), per_turn, self._agent.action_sep)
+
+    def _prompt(self, game: Game, conversation: Conversation, room: int) -> Tokens | None:
+        if not game.episode.turns:
+            bare = next(Memory(self.config).prompts(conversation))
+            game.episode.task_tokens = len(self.chat.prompt(bare, self._prefill))
+        for messages in self._memory.prompts(conversation):
+            if len(prompt := self.chat.prompt(messages, self._prefill)) <= room:
+                return prompt
+            game.episode.trimmed = True
+        game.episode.overflow = True
+        return None
+
+    def _request(self, game: Game, conversation: Conversation) -> Request | None:
+        choices = None if self.free else self._choices(game)
+        length, state = self._limits.response_length if choices is None else choices.depth, self._memory.state_tokens
+        state += len(self.chat.encode(f"{STATE_END}<answer>")) if state else 0
+        if (prompt := self._prompt(game, conversation, self._limits.max_model_len - length - state)) is None:
+            return None
+        seed, stop = derive_seed(game.seed, len(game.episode.turns)), ANSWER_END if self._tagged else None
+        return Request(prompt, seed, self.temperature, length, stop, choices)
+
+# %% ../../nbs/rl/player.ipynb #d4b671ad
+class ModelPlayer(_Asking):
+    "Plays by sampling replies."
 
     def __call__(self, games: list[Game]) -> list[Move | None]:
         self._tagged = self.free and not games[0].task.converses
@@ -66,29 +97,3 @@ class ModelPlayer:
         opening = "<answer>" * self._tagged
         found = with_states(lambda batch: self._sample(games, batch), self.chat, requests, limit, opening)
         return [(f"<think>{state}{STATE_END}{opening}{decode(own.tokens)}", own, whole) for state, own, whole in found]
-
-    def _choices(self, game: Game) -> Choices:
-        if not (actions := game.env.actions()):
-            raise RunError(f"{game.task.tag} offers no action in an episode that is not over.")
-        per_turn = min(game.task.per_turn, game.actions_left)
-        return choice_tree(self.chat, tuple(actions), per_turn, self._agent.action_sep)
-
-    def _prompt(self, game: Game, conversation: Conversation, room: int) -> Tokens | None:
-        if not game.episode.turns:
-            bare = next(Memory(self.config).prompts(conversation))
-            game.episode.task_tokens = len(self.chat.prompt(bare, self._prefill))
-        for messages in self._memory.prompts(conversation):
-            if len(prompt := self.chat.prompt(messages, self._prefill)) <= room:
-                return prompt
-            game.episode.trimmed = True
-        game.episode.overflow = True
-        return None
-
-    def _request(self, game: Game, conversation: Conversation) -> Request | None:
-        choices = None if self.free else self._choices(game)
-        length, state = self._limits.response_length if choices is None else choices.depth, self._memory.state_tokens
-        state += len(self.chat.encode(f"{STATE_END}<answer>")) if state else 0
-        if (prompt := self._prompt(game, conversation, self._limits.max_model_len - length - state)) is None:
-            return None
-        seed, stop = derive_seed(game.seed, len(game.episode.turns)), ANSWER_END if self._tagged else None
-        return Request(prompt, seed, self.temperature, length, stop, choices)

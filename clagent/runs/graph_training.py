@@ -71,11 +71,12 @@ def _new_wordings(rows: Sequence[dict[str, Any]], seen: set[str]) -> dict[str, A
     return {f"{group}, new wording": own for group, own in groups.items() if group != "all"}
 
 # %% ../../nbs/runs/graph_training.ipynb #3667f67f
-_BASELINE_QUESTIONS, _VALIDATION_QUESTIONS = 100, 15  # of each kind
-_FEWEST_TO_JUDGE = 5  # episodes of a stage in one step
+_BASELINE_QUESTIONS = 100  # of each kind
 
 
-class _Training:
+class _State:
+    "A run's agent and curriculum, new or from a checkpoint."
+
     agent: GraphAgent
     curriculum: Curriculum
 
@@ -122,6 +123,21 @@ class _Training:
     def _score(self, policy: Policy, questions: Sequence[Question]) -> list[dict[str, Any]]:
         return score_policy(self.agent.world, self.config, policy, questions)
 
+    def _log(self, row: dict[str, Any]) -> None:
+        self.run.log({"step": self.step, **row, "timing_s/total": self._keeper.seconds})
+        if self._keeper.due(self.step):
+            where = {"stage": self.curriculum.stage, "chosen": self._chosen, "graph": self.graph.digest}
+            self._keeper.save(self.step, self._write, **where, programs=self.agent.world.planner.programs)
+
+    def _write(self, folder: Path, notes: dict[str, Any]) -> None:
+        save_checkpoint(folder, None, self.agent, self.agent.world.facts, notes)
+
+# %% ../../nbs/runs/graph_training.ipynb #508d70df
+_VALIDATION_QUESTIONS = 15  # of each kind
+_FEWEST_TO_JUDGE = 5  # episodes of a stage in one step
+
+
+class _Training(_State):
     def train(self) -> None:
         kg, world, start, self.step = self.config.kg, self.agent.world, self._keeper.seconds, self.step + 1
         rng, stage = random.Random(derive_seed(self.config.seed, "questions", self.step)), STAGES[self.curriculum.stage]
@@ -138,15 +154,6 @@ class _Training:
             questions = sample_of(self.questions["val"], _VALIDATION_QUESTIONS)
             row |= _metrics("val", self._score(self.agent.policy, questions))
         self._log(row)
-
-    def _log(self, row: dict[str, Any]) -> None:
-        self.run.log({"step": self.step, **row, "timing_s/total": self._keeper.seconds})
-        if self._keeper.due(self.step):
-            where = {"stage": self.curriculum.stage, "chosen": self._chosen, "graph": self.graph.digest}
-            self._keeper.save(self.step, self._write, **where, programs=self.agent.world.planner.programs)
-
-    def _write(self, folder: Path, notes: dict[str, Any]) -> None:
-        save_checkpoint(folder, None, self.agent, self.agent.world.facts, notes)
 
     def test(self) -> None:
         rows = self._score(self.agent.policy, self._tests())
