@@ -44,6 +44,8 @@ def stopped(words, home, place, stop):
             (home / "waiting").unlink()
             stop(command, kernel)
             error = command.communicate(timeout=120)[1]
+            if command.returncode == -signal.SIGKILL:  # nobody waits for the kernel, whose pipes close before its end
+                psutil.wait_procs(children, timeout=1)
             left = [child for child in children if alive(child)]
         finally:
             for process in [command, *(child for child in children if child.is_running())]:
