@@ -1,10 +1,12 @@
 """Real Ray workers, from Ray Train and from verl, against the local learner."""
 
+import json
 import os
 import signal
 import subprocess
 import time
 from contextlib import closing, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -25,6 +27,7 @@ pytestmark = pytest.mark.scale
 
 SGD = "actor_rollout_ref.actor.optim={name:sgd,lr:0.1,grad_clip:1000}"
 KL = "actor_rollout_ref.actor={kl_loss_coef:0.1,kl_reference:task_start,ppo_epochs:2}"
+FREE = "agent_proxy.reply_mode=free", "actor_rollout_ref.rollout.response_length=6"
 
 
 def distance(found, expected):
@@ -65,20 +68,23 @@ def learner(request, blank, small):
         yield word
 
 
-@pytest.fixture(scope="module")
-def recorded(train):
-    """The settings of an O-LoRA run, and its four batches. Its episodes differ in length."""
-    words = (
-        "method=olora",
-        "tasks=[MiniSokoban,Colours]",
-        "es_manager.train.env_groups=5",
-        "micro_batch_tokens=150",
-        SGD,
-    )
+def record(train, *words):
+    """The settings of an O-LoRA run, and its four batches."""
     batches, update = [], LocalLearner.update
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(LocalLearner, "update", lambda self, batch: batches.append(batch) or update(self, batch))
-        return train(*words, "lambda_ortho=0.05").config, batches
+        return train("method=olora", SGD, *words, "lambda_ortho=0.05").config, batches
+
+
+@pytest.fixture(scope="module")
+def recorded(train):
+    """Its episodes differ in length."""
+    return record(train, "tasks=[MiniSokoban,Colours]", "es_manager.train.env_groups=5", "micro_batch_tokens=150")
+
+
+def replies(run):
+    files = sorted(run.folder.glob("episodes/train_*.jsonl"))
+    return [json.loads(line)["turns"][0]["reply"] for file in files for line in file.read_bytes().splitlines()]
 
 
 def replayed(config, batches, weight=0.05, **settings):
@@ -112,6 +118,23 @@ class TestSharedWorkers:
         for wrong in 0.0, 0.1:  # the penalty dropped, and counted by each of two workers
             assert distance(replayed(config, batches, wrong)[2][0], expected[2][0]) > 1e-2
 
+    def test_updates_on_free_replies_equal_the_local_ones(self, learner, train):
+        config, batches = record(train, *FREE)
+        batches = [  # the tiny model never writes an answer, so its own advantages are all zero
+            [[replace(lesson, advantages=lesson.advantages + n % 3 - 1)] for n, (lesson,) in enumerate(batch)]
+            for batch in batches
+        ]
+        found, expected = replayed(config, batches, learner=learner.partition("=")[2]), replayed(config, batches)
+        for (change, _), (local_change, local) in zip(found, expected, strict=True):
+            assert abs(local["actor/pg_loss"]) > 0.01
+            assert distance(change, local_change) < 1e-4
+
+    def test_workers_write_the_local_free_replies(self, learner, train):
+        """A draw that lies within rounding of the border between two tokens may fall on either side."""
+        there, here = replies(train(SGD, *FREE, learner)), replies(train(SGD, *FREE))
+        assert len(set(here)) == 32
+        assert sum(found != expected for found, expected in zip(there, here, strict=True)) <= 1
+
     @pytest.mark.parametrize(
         "words",
         [
@@ -120,7 +143,6 @@ class TestSharedWorkers:
             ["method=noisy", "warm_start={steps:1,tasks:[MiniBandit]}", "tasks=[MiniBandit,Colours]"],
             ["method=olora", "algorithm.adv_estimator=gae", "ppo_mini_batch_size=9", KL],
             ["method=olora", "system.gradient_checkpointing=true", "es_manager.train.env_groups=1"],
-            ["agent_proxy.reply_mode=free", "actor_rollout_ref.rollout.response_length=6"],
         ],
         ids=" ".join,
     )
