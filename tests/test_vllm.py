@@ -128,6 +128,15 @@ def test_several_steps_on_a_rollout_are_those_of_the_local_sampler(server, train
     assert there["actor/ppo_kl"] == pytest.approx(here["actor/ppo_kl"], rel=0.02) and here["actor/ppo_kl"] > 1e-5
 
 
+@pytest.mark.parametrize("learner", ["fsdp", "verl"])
+def test_the_server_follows_the_updates_of_remote_workers(server, train, learner):
+    words = *server.words, "method=olora", "actor_rollout_ref.actor.optim={name:sgd,lr:0.5}"
+    there, here = train(*words, f"learner={learner}").rows()[1:], train(*words).rows()[1:]
+    assert len(there) == 4 and all(row["rollout/logprob_gap"] < 2e-3 for row in there)
+    for key in "actor/entropy", "actor/grad_norm":
+        assert [row[key] for row in there] == pytest.approx([row[key] for row in here], rel=1e-3)
+
+
 def test_a_server_that_does_not_fit_is_refused_before_training(server, train, model, tmp_path):
     with pytest.raises(clagent.InputError, match=r"--max-lora-rank 32.*greater than"):
         train(*server.words, "method=olora", f"lora.rank={RANK}", "endpoint.retries=0")

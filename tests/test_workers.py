@@ -36,6 +36,11 @@ def distance(found, expected):
     return float((first - second).norm() / second.norm())
 
 
+def assert_same_metrics(found, expected):
+    keys = [key for key in expected if not key.startswith(("timing", "perf", "task"))]
+    assert [found[key] for key in keys] == pytest.approx([expected[key] for key in keys], rel=1e-3, abs=1e-5)
+
+
 def final(run, part="actor/stack"):
     return load_file(run.folder / f"checkpoints/global_step_{run.results['steps'][-1]}/{part}.safetensors")
 
@@ -125,7 +130,8 @@ class TestSharedWorkers:
             for batch in batches
         ]
         found, expected = replayed(config, batches, learner=learner.partition("=")[2]), replayed(config, batches)
-        for (change, _), (local_change, local) in zip(found, expected, strict=True):
+        for (change, metrics), (local_change, local) in zip(found, expected, strict=True):
+            assert_same_metrics(metrics, local)
             assert abs(local["actor/pg_loss"]) > 0.01
             assert distance(change, local_change) < 1e-4
 
@@ -150,8 +156,7 @@ class TestSharedWorkers:
         there, here = train(SGD, *words, learner), train(SGD, *words)
         assert there.results["success"] == here.results["success"]
         for found, expected in zip(there.rows(), here.rows(), strict=True):
-            keys = [key for key in expected if not key.startswith(("timing", "perf", "task"))]
-            assert [found[key] for key in keys] == pytest.approx([expected[key] for key in keys], rel=1e-3, abs=1e-5)
+            assert_same_metrics(found, expected)
         if "method=replay" not in words:
             assert distance(products(final(there)), products(final(here))) < 1e-3
 
