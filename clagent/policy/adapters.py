@@ -174,7 +174,7 @@ def save_joined(adapters: Adapters, folder: Path, base_model: str, min_rank: int
     for target, layer in adapters.layers.items():
         a, b = joined(layer, names)
         for side, matrix in ("A", pad(a, (0, 0, 0, rank - len(a)))), ("B", pad(b, (0, rank - len(a)))):
-            tensors[f"base_model.model.{target}.lora_{side}.weight"] = matrix.detach().cpu()
+            tensors[f"base_model.model.{target}.lora_{side}.weight"] = matrix
     config = LoraConfig(r=rank, lora_alpha=rank, target_modules=list(adapters.layers), task_type="CAUSAL_LM")
     config.base_model_name_or_path = base_model
     config.save_pretrained(str(folder))

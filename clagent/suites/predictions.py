@@ -21,6 +21,16 @@ from .encrypted import unseal
 from .judging import UnreadableVerdict, judge_of, mark
 from .totals import totals
 
+# %% ../../nbs/suites/predictions.ipynb #7170b1ce
+def _confidences(table: Table) -> list[float | None]:
+    cells = [str(row.get("confidence", "")).strip().replace(",", ".") for row in table.rows]
+    numbers = [cell.removesuffix("%").strip() for cell in cells]
+    for index, number in enumerate(numbers):
+        if number and not (re.fullmatch(r"\d*\.?\d+(e-\d+)?", number) and float(number) <= 100):
+            raise InputError(f"{table.where(index)}: the confidence is not a number from 0 to 100.")
+    whole = 100 if any(cell.endswith("%") for cell in cells) or any(float(own or 0) > 1 for own in numbers) else 1
+    return [float(number) / whole if number else None for number in numbers]
+
 # %% ../../nbs/suites/predictions.ipynb #7dcd27ee
 _IDS = ["task_id", "id", "question_id", "index"]
 _REPLIES = ["model_answer", "sealed_answer", "prediction", "predicted_answer", "pred", "model_output", "model_response"]
@@ -35,33 +45,33 @@ def _text(cell: Any) -> str:
     return ", ".join(str(shown(part)) for part in cell) if isinstance(cell, list) else str(cell)
 
 
-def _table(path: str, items: Mapping[str, Item], *optional: str) -> Table | None:
-    "Nothing if the file is one object, from id to answer."
+_Reply = tuple[str, float | None]  # with its row's confidence
+
+
+def _rows(path: str, items: Mapping[str, Item], confident: bool) -> tuple[str, list[tuple[str, _Reply]]]:
+    "The column of the replies, and each id with its reply."
+    optional = {"confidence": ["confidence"]} if confident else None
     try:
-        return read_table(path, {"id": _IDS, "reply": _REPLIES}, optional={name: [name] for name in optional})
+        table = read_table(path, {"id": _IDS, "reply": _REPLIES}, optional=optional)
     except InputError:
         if len(rows := read_table(path).rows) > 1 or not rows[0].keys() & items.keys():
             raise
-        return None
-
-
-def _rows(path: str, items: Mapping[str, Item]) -> tuple[str, list[tuple[str, str]]]:
-    "The column of the replies, and each id with its reply."
-    if (table := _table(path, items)) is None:
-        return "model_answer", [(key, _text(reply)) for key, reply in read_table(path).rows[0].items()]
-    if (column := table.columns["reply"].lower()) == "answer" and table.width > len(table.columns):
+        return "model_answer", [(key, (_text(own), None)) for key, own in rows[0].items()]  # one object, id to answer
+    if (column := table.columns["reply"].lower()) == "answer" and table.width > 2:
         _warn(f"The column 'answer' of {path} is taken as the prediction. If another is, name that one model_answer.")
-    return column, [(str(row["id"]).strip(), _text(row["reply"])) for row in table.rows]
+    pairs = zip(table.rows, _confidences(table), strict=True)
+    return column, [(str(row["id"]).strip(), (_text(row["reply"]), confidence)) for row, confidence in pairs]
 
 # %% ../../nbs/suites/predictions.ipynb #8c5f1c93
-def _replies(path: str, items: Mapping[str, Item]) -> tuple[str, dict[str, list[str]]]:
-    (column, rows), replies = _rows(path, items), dict[str, list[str]]()
+def _replies(path: str, items: Mapping[str, Item], confident: bool) -> tuple[str, dict[str, list[_Reply]]]:
+    (column, rows), replies = _rows(path, items, confident), dict[str, list[_Reply]]()
     strays = [key for key, _ in rows if key not in items]
-    for key, reply in (row for row in rows if row[0] in items):
+    for key, (reply, confidence) in (row for row in rows if row[0] in items):
         try:
-            replies.setdefault(key, []).append(unseal(reply, items[key].key) if column == "sealed_answer" else reply)
+            text = unseal(reply, items[key].key) if column == "sealed_answer" else reply
         except ValueError:
             raise InputError(f"{path}: the answer to {key!r} was not sealed with this benchmark's canary.") from None
+        replies.setdefault(key, []).append((text, confidence))
     if not replies or ("0" in items and "0" not in replies and set(strays) == {str(len(items))}):
         found = f"It has {strays[0][:80]!r}; theirs start at {min(items)!r}."
         raise InputError(f"The ids in {path} are not the questions'. {found}")
@@ -70,25 +80,9 @@ def _replies(path: str, items: Mapping[str, Item]) -> tuple[str, dict[str, list[
         raise InputError(f"{path} has {most} rows for {counts[most]!r}, and {least} for {counts[least]!r}.")
     if strays:
         _warn(f"{len(strays)} rows of {path} are for no question, such as {strays[0][:80]!r}.")
-    if not any(reply.strip() for own in replies.values() for reply in own):
+    if not any(reply.strip() for own in replies.values() for reply, _ in own):
         _warn(f"Every {column} in {path} is empty.")
     return column, replies
-
-# %% ../../nbs/suites/predictions.ipynb #7170b1ce
-def _confidences(path: str, items: Mapping[str, Item]) -> dict[str, list[float | None]]:
-    "Each id's cells in the column `confidence`, with nothing for an empty one."
-    if (table := _table(path, items, "confidence")) is None:
-        return {}
-    cells = [str(row["confidence"]).strip().replace(",", ".") for row in table.rows]
-    numbers = [cell.removesuffix("%").strip() for cell in cells]
-    for index, number in enumerate(numbers):
-        if number and not (re.fullmatch(r"\d*\.?\d+(e-\d+)?", number) and float(number) <= 100):
-            raise InputError(f"{table.where(index)}: the confidence is not a number from 0 to 100.")
-    whole = 100 if any(cell.endswith("%") for cell in cells) or any(float(own or 0) > 1 for own in numbers) else 1
-    found: dict[str, list[float | None]] = {}
-    for row, number in zip(table.rows, numbers, strict=True):
-        found.setdefault(str(row["id"]).strip(), []).append(float(number) / whole if number else None)
-    return found
 
 # %% ../../nbs/suites/predictions.ipynb #90cf9612
 def score_predictions(config: Config, path: str) -> dict[str, Any]:
@@ -96,23 +90,20 @@ def score_predictions(config: Config, path: str) -> dict[str, Any]:
     name, items = config.benchmark.name or "", {item.id: item for item in load_items(config.benchmark)}
     if not (items := {key: item for key, item in items.items() if item.gold is not None}):
         raise InputError(f"{config.benchmark.path} has no answers. GAIA's test split is scored by its leaderboard.")
-    suite, (column, replies) = suite_of(config.benchmark), _replies(path, items)
-    repeats, confidences = max(map(len, replies.values())), _confidences(path, items) if name == "browsecomp" else {}
+    suite, (column, replies) = suite_of(config.benchmark), _replies(path, items, confident=name == "browsecomp")
+    repeats = max(map(len, replies.values()))
 
-    def marked(item: Item, reply: str) -> dict[str, Any]:
+    def marked(item: Item, reply: str, confidence: float | None) -> dict[str, Any]:
         answer = reply if name == "gaia" and column == "model_answer" else suite.answer(reply)
+        stated = {} if confidence is None else {"confidence": confidence}
         try:
-            return {"answer": answer} | mark(suite, item, reply, answer, judge)
+            return {"answer": answer} | mark(suite, item, reply, answer, judge) | stated
         except (UnreadableVerdict, ContextFull) as error:
             warnings.warn(f"Question {item.id}: {error}", ClagentWarning, stacklevel=1)
-            return {"error": str(error)}
+            return {"error": str(error)} | stated
 
     with judge_of(config) as judge, ThreadPoolExecutor(config.benchmark.concurrency) as pool:
-        given = list(pool.map(lambda key: [marked(items[key], reply) for reply in replies.get(key, [])], items))
-    for key, own in zip(items, given, strict=True):
-        for one, confidence in zip(own, confidences.get(key, []), strict=False):
-            if confidence is not None:
-                one["confidence"] = confidence
+        given = list(pool.map(lambda key: [marked(items[key], *reply) for reply in replies.get(key, [])], items))
     absent = {"answer": None, "correct": False, "score": 0.0}
     marks = {key: own or [absent] * repeats for key, own in zip(items, given, strict=True)}
     correct = {key: 2 * sum(bool(one.get("correct")) for one in own) > len(own) for key, own in marks.items()}
