@@ -42,6 +42,7 @@ def stopped(words, home, place, stop):
             children = psutil.Process(command.pid).children(recursive=True)
             (kernel,) = (child for child in children if child.pid == int((home / "waiting").read_text()))
             (home / "waiting").unlink()
+            assert clagent.load_run(home / "my run").results["status"] == "running"
             stop(command, kernel)
             error = command.communicate(timeout=120)[1]
             if command.returncode == -signal.SIGKILL:  # nobody waits for the kernel, whose pipes close before its end
@@ -75,7 +76,7 @@ def endings(cli, blank, small, toys, home):
         ("Ctrl-C", 1, "interrupted", ["2"], "clagent resume '"),
         ("SIGTERM", 1, "interrupted", ["3"], "clagent resume '"),
         ("killed kernel", 1, "failed", [".partial", "3"], "kernel ended early"),
-        ("kill -9", -9, "running", ["3", "4"], "Run folder"),
+        ("kill -9", -9, "interrupted", ["3", "4"], "Run folder"),
     ],
 )
 def test_a_stop_is_recorded_and_leaves_no_process(endings, name, code, status, saved, advice):

@@ -17,6 +17,7 @@ from ..core.errors import InputError, require
 from ..core.records import Episode
 from ..core.schema import checked
 from ..memory.context import MEMORIES, Memory
+from ..memory.replay import BUFFER_IN_USE, EXCHANGE
 from ..tools.registry import TOOLS
 
 # %% ../../nbs/agents/builder.ipynb #02cc039c
@@ -24,7 +25,10 @@ def make_memory(name: str, folder: str | Path | None = None, **settings: Any) ->
     "The memory `name`, with the `settings` of its section. One that stores something keeps it in `folder`."
     sections = {"replay": "experience_replay", "window": "agent_proxy", "replay+graph": "graph"}
     kind, section = MEMORIES[name], sections.get(name, name)
-    memory = kind(checked(Config, {section: settings} if settings else {}))
+    values = {"experience_replay": {"buffer_size": BUFFER_IN_USE}}
+    if settings:
+        values[section] = values.get(section, {}) | settings
+    memory = kind(checked(Config, values))
     memory.folder = None if folder is None else Path(folder).expanduser().absolute()
     return memory
 
@@ -35,7 +39,7 @@ def remember(agent: Any, success: bool | None = None) -> None:
     starts = [index for index, turn in enumerate(conversation.past) if turn.message == conversation.task]
     if starts:
         turns = list(conversation.past[starts[-1] :])
-        agent.model.memory.update([Episode("" if success is None else "agent", 0, 0, turns, bool(success))])
+        agent.model.memory.update([Episode("" if success is None else EXCHANGE, 0, 0, turns, bool(success))])
 
 # %% ../../nbs/agents/builder.ipynb #afe91010
 def _with_memory(model: Any, memory: Memory) -> Any:
@@ -46,6 +50,7 @@ def _with_memory(model: Any, memory: Memory) -> Any:
     own = model if isinstance(model, StrandsModel) else StrandsModel(speaker_of(model))
     memory.speaker, remembering = own.speaker, StrandsModel(own.speaker, memory, own.seed)
     remembering.max_turns, remembering.close = own.max_turns, own.close
+    remembering.remembers = True
     return remembering
 
 
@@ -65,11 +70,10 @@ def build_agent(
     made = (TOOLS[own](settings) if isinstance(own, str) else own for own in tools)
     wrapped = [strands.tool(own) if callable(own) and not hasattr(own, "tool_spec") else own for own in made]
     plain = {"callback_handler": None, "context_manager": False}  # the model's memory trims the history
-    if memory is None:
-        return strands.Agent(model=model, tools=wrapped, **plain | options)
-    memory = make_memory(memory) if isinstance(memory, str) else memory
-    agent = strands.Agent(model=_with_memory(model, memory), tools=wrapped, **plain | options)
-    if not memory.needs_outcome:
+    if memory is not None:
+        model = _with_memory(model, make_memory(memory) if isinstance(memory, str) else memory)
+    agent = strands.Agent(model=model, tools=wrapped, **plain | options)
+    if getattr(model, "remembers", False) and not model.memory.needs_outcome:
         finished = strands.hooks.AfterInvocationEvent
         agent.hooks.add_callback(finished, lambda end: remember(agent) if end.result else None)
     return agent

@@ -70,6 +70,7 @@ class StrandsModel(TextModel):
         self.speaker, self.memory, self.seed, self._past = speaker, memory or Memory(Config()), seed, past
         self.close: Callable[[], None] = lambda: None
         self.trimmed = False  # whether some prompt has lost turns in order to fit
+        self.remembers = False  # whether an agent that is built on it gives each exchange to the memory
 
     async def reply(self, conversation: Conversation) -> Said:
         return await asyncio.to_thread(self._reply, replace(conversation, past=[*self._past, *conversation.past]))

@@ -27,7 +27,7 @@ class _Combined(Memory):
 
     @folder.setter
     def folder(self, path: Path | None) -> None:
-        self._facts.folder = path
+        self._examples.folder = self._facts.folder = path
 
     def recall(self, past: Sequence[Turn], observation: str) -> Sequence[Turn]:
         start = past[0].observation if past else observation
@@ -50,4 +50,5 @@ class _Combined(Memory):
         self._facts.load_state_dict(state)
 
     def close(self) -> None:
+        self._examples.close()
         self._facts.close()

@@ -88,7 +88,9 @@ class _Mem0(Memory):
         return []
 
     def metrics(self) -> dict[str, float]:
-        return {"train/memories": sum("text" in own for own in self._kept.records) if self._kept else 0}
+        with self._lock:
+            records = self._open().records if self._kept or self.folder else []
+        return {"train/memories": sum("text" in record for record in records)}
 
     def state_dict(self) -> dict[str, Any]:
         with self._lock:

@@ -68,17 +68,24 @@ class Remembered:
             if root is None:
                 held.callback(self._store.restore, {})  # in the user's own vector store, nothing would find these again
             self._held, self._infer, self._found = held.pop_all(), settings.infer, dict[str, list[str]]()
+        self._unwritten: list[_Record] = []  # in the store, but the disk was full. mem0 would not give them again
+
+    def _write(self) -> None:
+        if self._unwritten:
+            self._found.clear()
+            self._journal.append(self._unwritten)
+            self.records += self._unwritten
+            self._unwritten = []
 
     def add(self, texts: Iterable[str], limit: int | None = None) -> None:
         "Store the first `limit` that are new."
-        known = {own.get("text") or own.get("source") for own in self.records}
+        self._write()
+        known = {record.get("text") or record.get("source") for record in self.records}
         for text in islice((text for text in dict.fromkeys(texts) if text and text not in known), limit):
-            new = [_record(*memory) for memory in self._store.add(text).items()]
+            self._unwritten = [_record(*memory) for memory in self._store.add(text).items()]
             if self._infer:
-                new.append({"source": text})  # its facts are not to be extracted again
-            self._journal.append(new)
-            self.records += new
-            self._found.clear()
+                self._unwritten.append({"source": text})  # its facts are not to be extracted again
+            self._write()
 
     def search(self, query: str) -> list[str]:
         if query not in self._found:

@@ -95,6 +95,7 @@ def _carry_out(run: RunFolder, progress: bool, **allowed: Any) -> Run:
         if run.finished:
             return Run(run.folder)
         with _accounted(run), _room_to_report(run):
+            run.make_missing()
             plan = make_plan(run.config.model_copy(update=allowed))
             check_trackers(plan.config)
             select_gpus(plan.config)

@@ -78,6 +78,7 @@ def conduct(plan: Plan, run: RunFolder, on_step: Callable[[], None] = lambda: No
         agent = stack.enter_context(closing(open_agent(plan)))
         answerer = Answerer(config, agent.memory.speaker, stack.enter_context(judge_of(config)), sheet)
         done, step = len(items) * settings.repeats - sum(map(len, waiting.values())), len(run.rows())
+        run.rewind(step)  # which drops a torn last line
         stack.enter_context(_silenced() if any(sheet.keys.values()) else ExitStack())
         for record, jobs in waiting.items():
             with closing(type(agent.memory)(agent.memory.config)) as reader:

@@ -21,26 +21,39 @@ from filelock import FileLock, Timeout
 
 from ..core.errors import InputError
 from ..core.files import write_text
+from ..core.json_lines import append_lines
 from ..core.records import Episode, Tokens
+from ..memory.journal import read_journal
 from .compose import as_yaml
 from .plan import Plan
-from .run import FORMAT, Run
+from .run import FORMAT, RUN_LOCK, Run
 
 # %% ../../nbs/runs/folder.ipynb #7e26e8e8
 class RunFolder(Run):
     "A run, as its own process sees it."
 
+    @property
+    def results(self) -> dict[str, Any]:
+        return self._recorded()
+
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        lock = FileLock(self.folder / ".lock")
+    def locked(self, name: str = RUN_LOCK) -> Iterator[None]:
+        lock = FileLock(self.folder / name)
         try:
-            lock.acquire(timeout=0)
+            lock.acquire(timeout=0.5)  # a reader takes it for a moment
         except Timeout:
             raise InputError(f"Another process is working in {self.folder}.") from None
         try:
             yield
         finally:
             lock.release()
+
+    def make_missing(self) -> None:
+        "Make what is empty in a new run. Git and many archives leave such things out."
+        for name in "checkpoints", "episodes", "figures":
+            (self.folder / name).mkdir(exist_ok=True)
+        if not (self.folder / "metrics.jsonl").exists() and not any(self.folder.glob("checkpoints/global_step_*")):
+            write_text(self.folder / "metrics.jsonl", "")
 
     def record(self, **changes: Any) -> None:
         "Change some entries of `results.json`."
@@ -51,8 +64,7 @@ class RunFolder(Run):
         write_text(self.folder / "results.json", "{\n" + ",\n".join(entries) + "\n}\n")
 
     def log(self, row: Mapping[str, Any]) -> None:
-        with (self.folder / "metrics.jsonl").open("a", encoding="utf-8", newline="\n") as file:
-            file.write(json.dumps(row, allow_nan=False) + "\n")
+        append_lines(self.folder / "metrics.jsonl", [row])
 
     def rewind(self, step: int) -> None:
         "Drop the metrics of the steps after `step`, which are about to be taken again."
@@ -122,17 +134,25 @@ _OURS: tuple[str, ...] = (
 _OURS += "memory", "answers.jsonl"
 
 
+def _is_half_made(folder: Path, found: Sequence[str]) -> bool:
+    "Whether `create_run` began here, and what was `found` is only its configuration and empty things."
+    paths = [folder / name for name in found if name != "config.yaml"]
+    filled = any(any(path.iterdir()) if path.is_dir() else path.stat().st_size for path in paths)
+    return (folder / RUN_LOCK).exists() and "checkpoints" in found and not filled
+
+
 def check_free(folder: Path) -> None:
     if os.path.exists(folder) and not os.path.isdir(folder):
         raise InputError(f"{folder} is a file, not a folder.")
     found = [name for name in _OURS if os.path.exists(folder / name)]
     if "results.json" in found:
         run = Run(folder)
-        if not (run.results.get("error") or {}).get("bad_input") or run.rows():
+        refused = (run.results.get("error") or {}).get("bad_input")
+        if not refused or run.rows() or read_journal(folder / "answers.jsonl"):
             raise InputError(
                 f"{folder} holds another run. Name another folder, or continue that run with `clagent resume`."
             )
-    elif found:
+    elif found and not _is_half_made(folder, found):
         raise InputError(f"{folder} holds {found[0]}, which a run would overwrite. Name another folder.")
 
 
@@ -159,10 +179,8 @@ def create_run(plan: Plan, out: str | Path | None = None) -> RunFolder:
         run.folder.mkdir(parents=True, exist_ok=True)
         with run.locked():
             check_free(run.folder)  # again, now that no other process can be doing the same
-            for name in "checkpoints", "episodes", "figures":
-                (run.folder / name).mkdir(exist_ok=True)
+            run.make_missing()
             write_text(run.folder / "config.yaml", as_yaml(plan.config))
-            write_text(run.folder / "metrics.jsonl", "")
             run.replace(blank_results(plan))
     except OSError as error:
         raise InputError(f"The run folder cannot be made: {error}") from None

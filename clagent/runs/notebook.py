@@ -27,6 +27,7 @@ from ..core.errors import InputError, RunError, printable
 from ..core.files import write_text
 from .folder import RunFolder
 from .progress import Progress
+from .run import NOTEBOOK_LOCK
 from .trust import approval
 
 # %% ../../nbs/runs/notebook.ipynb #d5be7e30
@@ -119,9 +120,11 @@ def _watch(run: RunFolder, allowed: dict[str, Any]) -> tuple[BaseException | Non
 
 def execute(run: RunFolder, plugins: Sequence[str] = (), trust: bool = False) -> None:
     "Take `run`, whose own programs the user has allowed, to its end inside its notebook, or raise what stopped it."
-    with run.locked():
-        run.record(status="running", error=None)
-    failure, stopped = _watch(run, {"plugins": list(plugins), "overrides": "trust=true" * trust})
+    with run.locked(NOTEBOOK_LOCK):  # the kernel takes the run's own lock, once it has started
+        with run.locked():
+            run.make_missing()
+            run.record(status="running", error=None)
+        failure, stopped = _watch(run, {"plugins": list(plugins), "overrides": "trust=true" * trust})
     if run.results["status"] == "running" or (stopped and run.results["status"] == "failed"):
         died = f"The notebook's kernel ended early, perhaps for lack of memory: {failure!r}"
         cause = f"The notebook could not be written: {failure}" if isinstance(failure, OSError) else died

@@ -8,11 +8,15 @@ __all__ = ['open_agent', 'strands_model']
 # %% ../../nbs/runs/speaking.ipynb #dbc2bb55
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..core.registry import load_plugins
+from ..memory.context import Memory
+from ..memory.continued import Continued
+from ..memory.replay import BUFFER_IN_USE
 from .compose import load_config
 from .layers import command_line_layer
 from .plan import Plan, make_plan
@@ -41,14 +45,23 @@ def strands_model(source: str | Path | None = None, overrides: Sequence[str] = (
     "A Strands model. `source` is a `model_path`, a run folder or a checkpoint. `close()` releases it."
     from clagent.agents.model import StrandsModel
 
+    if not isinstance(overrides, str):  # which is refused below
+        overrides = [f"experience_replay.buffer_size={BUFFER_IN_USE}", *overrides]
     if source and any(Path(os.path.expanduser(source), name).exists() for name in ("results.json", "metadata.json")):
         run, checkpoint = find_checkpoint(source)
         plan = stored_plan(run.config, command_line_layer(overrides))[0]
+        named = "" if Path(source).expanduser().resolve() == run.folder.resolve() else f"_{checkpoint.name}"
+        journal = run.folder / f"exchanges{named}.jsonl"
     else:
+        journal = None
         config, checkpoint = load_config("agent", overrides), None
         load_plugins(config.plugins)
         plan = make_plan(config.model_copy(update={"model_path": str(source or config.model_path)}))
-    agent = restored(replace(plan, reply_mode="free"), checkpoint)[0]
-    model = StrandsModel(agent.memory.speaker, agent.memory, plan.config.seed)
-    model.close = agent.close
+    with ExitStack() as opened:
+        memory = opened.enter_context(closing(restored(replace(plan, reply_mode="free"), checkpoint)[0])).memory
+        if journal and type(memory).update is not Memory.update:
+            memory = Continued(memory, journal)
+        model = StrandsModel(memory.speaker, memory, plan.config.seed)
+        model.remembers = journal is None or os.access(journal.parent, os.W_OK)
+        model.close = opened.pop_all().close
     return model
