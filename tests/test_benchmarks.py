@@ -13,7 +13,9 @@ from matplotlib.figure import Figure
 from servers import chat, serving
 
 import clagent
+from clagent.core.agent_config import Benchmark
 from clagent.runs.cli import main
+from clagent.suites.base import load_items
 
 CAPITALS = {"Quuxland": "Zorbville", "Frobnia": "Plimton", "Wibblia": "Grelt"}
 
@@ -165,7 +167,6 @@ def test_an_empty_confidence_leaves_the_stated_one(layout, tmp_path, capsys):
     assert main(["score", "browsecomp", str(path), str(ours), "--json"]) == 0
     said = capsys.readouterr()
     assert json.loads(said.out)["calibration_error"] == pytest.approx((0.2 + 0.3 + 0) / 3)
-    assert "The column 'answer'" in said.err
 
 
 def test_xbench_repeats_and_keeps_text_on_request(answer, server, tmp_path):
@@ -173,6 +174,23 @@ def test_xbench_repeats_and_keeps_text_on_request(answer, server, tmp_path):
     assert [run.results[key] for key in ("right", "best_of_n", "majority")] == [6, 2 / 3, 2 / 3]
     assert len({request.body["seed"] for request in server.seen if request.body["model"] != "judge"}) == 9
     assert "Zorbville" in leaks(run.folder)
+
+
+@pytest.mark.parametrize(("towns", "majority"), [("Ulm Ulm Ulm", 0), ("Ulm Bonn Graz", 1)])
+def test_xbenchs_majority_is_of_answers_and_not_of_wordings(towns, majority, answer, server, tmp_path):
+    named = enumerate([*towns.split(), "Zorbville", "Zorbville"])
+
+    def wordy(request):
+        if request.body["model"] != "judge":
+            return chat("After {} searches I would say {}".format(*next(named)))
+        town = json.loads(request.body["messages"][-1]["content"])["reply"].split()[-1]
+        return chat(f"final answer: {town}\nSo it reads.\ncorrect: {'yes' if town == 'Zorbville' else 'no'}")
+
+    server.answer = wordy
+    path = encrypted(tmp_path, "xbench")
+    path.write_text("\n".join(path.read_text().splitlines()[:2]))
+    run = answer("xbench", path, *server.judge, "benchmark={repeats:5,concurrency:1}")
+    assert (run.results["right"], run.results["majority"]) == (2, majority) and not leaks(run.folder)
 
 
 @pytest.mark.parametrize("name", ["browsecomp", "xbench"])
@@ -251,6 +269,14 @@ def test_locomo_gives_each_conversation_a_memory_of_its_own(memory, f1, recall, 
     results = answer("locomo", locomo(tmp_path, nested=memory == "full"), *words).results
     assert (results["f1"], results["evidence_recall"]) == (f1, recall)
     assert ("day 8" in str(server.seen[0].body)) == (memory != "mem0")
+
+
+def test_locomos_real_evidence_is_found_however_it_is_spelt(data):
+    items = load_items(Benchmark(name="locomo", path=str(data / "locomo" / "locomo_first5.json")))
+    cited = {item.question: len(item.evidence) for item in items}
+    assert len(items) == 999 and sum(not item.evidence for item in items) == 2
+    assert cited["What did Melanie paint recently?"] == 2  # "D8:6; D9:17"
+    assert cited["What authors has Tim read books from?"] == 7  # one is "D:11:26"
 
 
 def test_a_registered_agent_answers_with_a_trained_checkpoint(train, tmp_path):

@@ -7,13 +7,15 @@ __all__ = ['MAX_ANSWER_CHARS', 'math_answer', 'same_math']
 
 # %% ../../nbs/envs/math_judge.ipynb #b148e29d
 import logging
+import math
 import re
+from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
 from ..core.errors import RunError, require
 from ..core.worker import Worker
-from .answers import marked_answer, number, replied_number
+from .answers import final_answer, number, replied_number, without_unit
 
 # %% ../../nbs/envs/math_judge.ipynb #50b895be
 MAX_ANSWER_CHARS, _CPU_SECONDS = 500, 3.0
@@ -30,6 +32,24 @@ def _evaluate_only_numerals() -> None:
 
     parser.parse_expr = parse_numeral
 
+# %% ../../nbs/envs/math_judge.ipynb #3ccff5a1
+_PLACES, _SIGNIFICANT, _FLOAT_DIGITS = 6, 5, 12
+
+
+def _leading_zeros(parsed: list[Any]) -> int:
+    "How many zeros follow the point in the smallest number that is part of any of the expressions."
+    sympy = require("sympy", "math")
+    terms = [term for one in parsed for term in (one if isinstance(one, sympy.MatrixBase) else [one])]
+    parts = (part for term in terms if isinstance(term, sympy.Basic) for part in sympy.preorder_traversal(term))
+    sizes = [abs(part.evalf()) for part in parts if isinstance(part, sympy.Expr) and part.is_number]
+    smallest = min((size for size in sizes if size.is_Float and size > 0), default=1)
+    return max(0, math.ceil(-sympy.log(smallest, 10).evalf()) - 1)
+
+
+def _places(text: str, zeros: int) -> int:
+    written = [len(digits) for digits in re.findall(r"\.(\d+)", text) if len(digits) >= _PLACES]
+    return max(_PLACES, zeros + _SIGNIFICANT, min(*written, zeros + _FLOAT_DIGITS) if written else 0)
+
 # %% ../../nbs/envs/math_judge.ipynb #42eb476b
 def _verify(gold: str, answer: str) -> bool:
     library = require("math_verify", "math")
@@ -38,13 +58,18 @@ def _verify(gold: str, answer: str) -> bool:
     def parse(text: str) -> Any:
         return library.parse(f"$\\boxed{{{text}}}$", latex, extraction_mode="first_match", parsing_timeout=None)
 
-    if not library.verify(parse(gold), parse(answer), timeout_seconds=None):
+    def agree(first: Any, second: Any) -> bool:
+        zeros = _leading_zeros([*first, *second])
+        precision = {"float_rounding": _places(f"{gold} {answer}", zeros), "numeric_precision": 15 + zeros}
+        return bool(library.verify(first, second, timeout_seconds=None, **precision))
+
+    if not agree(parse(gold), parse(answer)):
         return False
     sides = re.split(r"=|\\equiv", answer)
     if len(sides) == 1 or "=" in gold:
         return True
     numbers = [side for side in map(parse, sides) if side and getattr(side[0], "is_number", False)]
-    return all(library.verify(numbers[-1], side, timeout_seconds=None) for side in numbers[:-1])
+    return all(agree(numbers[-1], side) for side in numbers[:-1])
 
 # %% ../../nbs/envs/math_judge.ipynb #380dffcc
 def _set_up() -> None:
@@ -58,13 +83,48 @@ def _set_up() -> None:
 _JUDGE = Worker("math-verify", "clagent.envs.math_judge:_verify", "clagent.envs.math_judge:_set_up")
 
 # %% ../../nbs/envs/math_judge.ipynb #29d3c5f7
+_TIME = re.compile(r"(?<![\d:.])([01]?\d|2[0-4])(?::([0-5]\d)(?::([0-5]\d))?|(?=[ap]\.?m))(?![\d:])(?:([ap])\.?m)?")
+
+
+def _compact(text: str) -> str:
+    return re.sub(r"\\(?:text|mathrm|mbox)|\\[ ,;!]|[{}~ ]", "", text.lower())
+
+
+def _same_times(gold: str, answer: str) -> bool:
+    "An a.m. or p.m. may be left out, and 4:30 p.m. is 16:30."
+
+    def seconds(time: tuple[str, ...], other: tuple[str, ...]) -> int:
+        hour, minute, second = (int(part or 0) for part in time[:3])
+        if (half := time[3] or other[3]) and 1 <= hour <= 12:
+            hour = hour % 12 + (12 if half == "p" else 0)
+        return 3600 * hour + 60 * minute + second
+
+    def same(first: tuple[str, ...], second: tuple[str, ...]) -> bool:
+        return seconds(first, second) == seconds(second, first)
+
+    wanted, given = _TIME.findall(gold), _TIME.findall(answer)
+    gold_rest, answer_rest = (re.findall(r"\d+|not|before|after", _TIME.sub(" ", text)) for text in (gold, answer))
+    return len(wanted) == len(given) and all(map(same, wanted, given)) and gold_rest == answer_rest
+
+
+def _proportions(text: str) -> list[Fraction] | None:
+    parts = [number(part) for part in text.split(":")]
+    return [part / parts[0] for part in parts if part] if parts[0] and all(parts) else None
+
+# %% ../../nbs/envs/math_judge.ipynb #f93646d1
+def _judged_equal(gold: str, answer: str) -> bool:
+    texts = [text.replace("**", "^") for text in (gold, answer)]
+    if not any(re.search(r"(?<![a-zA-Z\\])e(?![a-zA-Z]|[-+]?\d)|(?<![\da-zA-Z])e[-+]", text) for text in texts):
+        texts = [re.sub(r"(?<=\d)e(?=[-+]?\d)", "E", text) for text in texts]
+    return bool(_JUDGE.ask(*texts, seconds=_CPU_SECONDS))
+
+# %% ../../nbs/envs/math_judge.ipynb #d9f52425
 def math_answer(reply: str) -> str | None:
     "The final answer of `reply`, or None if it has none that can be judged."
-    marked = marked_answer(reply)
-    text = " ".join((reply if marked is None else marked).split())
+    text = " ".join(final_answer(reply).split())
     if len(text) > MAX_ANSWER_CHARS or not text.isprintable():
         return None
-    text = re.sub(r"\\[()\[\]]|(?<!\\)\$", "", text).removesuffix(".").strip()
+    text = re.sub(r"(?<!\\)\$", "", text).removesuffix(".").strip()
     depth = 0
     for brace in re.findall(r"\\.|[{}]", text):
         if (depth := depth + {"{": 1, "}": -1}.get(brace, 0)) < 0:
@@ -77,10 +137,19 @@ def same_math(gold: str, answer: str) -> bool:
     "Whether two results of `math_answer` are equal."
     if gold == answer:
         return True
+    if _TIME.search(_compact(gold)) and re.search(r":|\d[ap]\.?m\.?$", _compact(gold)):
+        return _same_times(_compact(gold), _compact(answer))
+    if max(gold.count(":"), answer.count(":")) > 1 and (ratio := _proportions(gold)):
+        return ratio == _proportions(answer)
     if (expected := number(gold)) is not None and not re.search(r",(?!\d{3}\b)", gold):  # "1,2" is a list
         given = replied_number(answer)
-        if given is None and re.fullmatch(r"[^\d\\]*|[\d., ]*", answer):  # math-verify would add up "10 8"
+        if given is None and re.fullmatch(r"[^\d\\]*|[\d., ]*(\\text\{[^{}]*\})?", answer):
+            return False  # math-verify would add up "10 8", and drop the word of "18 \text{ million}"
+        if given == expected:
+            return True
+        if given is not None and "%" not in gold + answer and abs(given - expected) > min(1e-5, abs(expected) / 1000):
             return False
-        if given is not None and (given == expected or (abs(given - expected) > 1e-5 and "%" not in gold + answer)):
-            return given == expected
-    return bool(_JUDGE.ask(gold, answer, seconds=_CPU_SECONDS))
+    if _judged_equal(gold, answer):
+        return True
+    bare = without_unit(answer)
+    return bool(re.search(r"[ {][a-zA-Z]{3}", answer)) and bare != answer and _judged_equal(gold, bare)

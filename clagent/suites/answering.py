@@ -24,7 +24,7 @@ from .judging import mark
 from .reply import reply_to
 
 # %% ../../nbs/suites/answering.ipynb #4fd461e5
-_SEALED = "reply", "answer", "detail"
+_SEALED = "reply", "answer", "judged_answer", "detail"
 
 
 class Sheet:
@@ -57,7 +57,9 @@ class Answerer:
     def _one(self, item: Item, repeat: int, memory: Memory, past: Sequence[Turn]) -> None:
         settings, sealed = self._config.benchmark, bool(self._sheet.keys[item.id])
         earlier = self._sheet.records.get((item.id, repeat), {"id": item.id, "repeat": repeat})
-        record = {key: value for key, value in earlier.items() if key not in ("error", "detail", "correct")}
+        record = {
+            key: value for key, value in earlier.items() if key not in ("error", "detail", "correct", "judged_answer")
+        }
         try:
             if "reply" not in record:
                 record |= reply_to(item, repeat, self._config, self._speaker, memory, past)

@@ -9,6 +9,7 @@ __all__ = ['seal', 'unseal']
 import base64
 import hashlib
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import cycle
 from pathlib import Path
@@ -33,28 +34,34 @@ def unseal(text: str, key: bytes) -> str:
 
 # %% ../../nbs/suites/encrypted.ipynb #e11c418c
 def _garbled(text: str) -> bool:
-    controls, rare = len(re.findall("[\0-\b\v\f\x0e-\x1f\x7f]", text)), len(re.findall("[`{|}~]", text))
-    unbroken = len(text) > 20 and " " not in text and text.isascii()
-    return controls > len(text) / 50 or (unbroken and rare > len(text) / 20)
+    controls = len(re.findall("[\0-\b\v\f\x0e-\x1f\x7f]", text))
+    stray = text.count("`") + text.count("~") + text.count("|") % 2 + abs(text.count("{") - text.count("}"))
+    unbroken = len(text) > 20 and text.count(" ") < len(text) / 50 and text.isascii()
+    return controls > len(text) / 50 or (unbroken and stray > len(text) / 50)
 
 # %% ../../nbs/suites/encrypted.ipynb #f1d9d2a0
-def _opened(cell: str, key: bytes, where: str) -> str:
-    try:
-        text = unseal(cell, key)
-    except ValueError:
-        text = ""
-    if not text or _garbled(text):
-        raise InputError(f"{where} does not decrypt. Its canary is wrong, or this is not the official file.")
-    return text
+def _undecrypted(where: str) -> InputError:
+    return InputError(f"{where} does not decrypt. Its canary is wrong, or this is not the official file.")
 
 
 def _items(path: Path, question: str, derive: Callable[[bytes], bytes], has_ids: bool) -> list[Item]:
     roles = {"question": [question], "answer": ["answer"], "canary": ["canary"]} | ({"id": ["id"]} if has_ids else {})
-    table, items = read_table(path, roles, optional={"topic": ["problem_topic"]}), []
+    table = read_table(path, roles, optional={"topic": ["problem_topic"]})
+    items: list[Item] = []
+    rows_by_key: dict[bytes, list[int]] = defaultdict(list)
     for index, row in enumerate(table.rows):
-        key, where = derive(str(row["canary"]).encode()), table.where(index)
-        asked, gold = (_opened(str(row[role]), key, where) for role in ("question", "answer"))
-        items.append(Item(str(row.get("id", index)).strip(), asked, gold, str(row["topic"]), key=key))
+        if not all(str(row[role]).strip() for role in ("question", "answer")):
+            raise InputError(f"{table.where(index)} lacks its {question} or its answer.")
+        key = derive(str(row["canary"]).strip().encode())
+        try:
+            asked, gold = (unseal(str(row[role]), key) for role in ("question", "answer"))
+        except ValueError:
+            raise _undecrypted(table.where(index)) from None
+        items.append(Item(str(row.get("id", index)).strip(), asked, gold, str(row["topic"]).strip(), key=key))
+        rows_by_key[key].append(index)
+    for key, rows in rows_by_key.items():
+        if not key or _garbled("".join(f"{items[index].question}{items[index].gold}" for index in rows)):
+            raise _undecrypted(table.where(rows[0]))
     return items
 
 # %% ../../nbs/suites/encrypted.ipynb #c0989fbb

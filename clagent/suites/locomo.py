@@ -9,11 +9,10 @@ __all__ = []
 import re
 import string
 from collections import Counter
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any
-
-import Stemmer
 
 from ..core.agent_config import Benchmark
 from ..core.errors import InputError
@@ -21,13 +20,20 @@ from ..core.files import read_text
 from ..core.text_tables import json_values
 from .base import SUITES, Item, Suite
 
-# %% ../../nbs/suites/locomo.ipynb #17fc5c0b
+# %% ../../nbs/suites/locomo.ipynb #050ea4da
 _SEVERAL, _OPEN, _UNANSWERABLE = "1", "3", "5"  # the categories with a rule of their own
+
+
+@cache
+def _stemmer() -> Any:
+    from nltk.stem import PorterStemmer  # takes a second, which the other benchmarks need not wait
+
+    return PorterStemmer()
 
 
 def _words(text: str) -> Counter[str]:
     plain = re.sub(r"\b(a|an|the|and)\b", " ", text.lower().translate(str.maketrans("", "", string.punctuation)))
-    return Counter(Stemmer.Stemmer("porter").stemWords(plain.split()))
+    return Counter(map(_stemmer().stem, plain.split()))
 
 
 def _f1(answer: str, gold: str) -> float:
@@ -42,29 +48,38 @@ def _score(answer: str, gold: str, category: str) -> float:
         return fmean(max(_f1(part, wanted) for part in answer.split(",")) for wanted in gold.split(","))
     return _f1(answer, gold.partition(";")[0] if category == _OPEN else gold)
 
+# %% ../../nbs/suites/locomo.ipynb #82adfb61
+def _turn_ids(text: str) -> list[tuple[int, int]]:
+    return [(int(session), int(turn)) for session, turn in re.findall(r"(?i)D:?(\d+) ?: ?(\d+)", text)]
+
 # %% ../../nbs/suites/locomo.ipynb #2265a5fe
-def _sessions(talk: dict[str, Any]) -> list[dict[str, str]]:
-    "For each session, its lines by their ids."
+def _sessions(talk: dict[str, Any]) -> list[list[tuple[str, str]]]:
+    "For each session, the id and the line of each turn."
     names = sorted((name for name in talk if re.fullmatch(r"session_\d+", name)), key=lambda name: int(name[8:]))
 
     def line(name: str, turn: dict[str, Any]) -> str:
         picture = f" (with a picture of {turn['blip_caption']})" if turn.get("blip_caption") else ""
         return " ".join(f"[{talk.get(f'{name}_date_time', name)}] {turn['speaker']}: {turn['text']}{picture}".split())
 
-    return [{turn["dia_id"]: line(name, turn) for turn in talk[name]} for name in names]
+    return [[(turn["dia_id"], line(name, turn)) for turn in talk[name]] for name in names]
 
 
 def _items(sample: dict[str, Any], name: str) -> list[Item]:
     sessions = _sessions(sample.get("conversation", sample))
-    lines = {key: line for session in sessions for key, line in session.items()}
-    if not lines:
+    if not any(sessions):
         raise KeyError("session_1")
-    record, items = tuple(tuple(session.values()) for session in sessions), []
+    lines = {key: line for session in sessions for spelt, line in session for key in _turn_ids(spelt)}
+    record = tuple(tuple(line for _, line in session) for session in sessions)
+    items = []
     for index, qa in enumerate(sample["qa"]):
-        category, cited = str(int(qa["category"])), re.findall(r"D\d+:\d+", str(qa.get("evidence", "")))
-        gold = "Not mentioned" if category == _UNANSWERABLE else str(qa["answer"])
-        evidence, key = tuple(lines[key] for key in cited if key in lines), f"{sample.get('sample_id', name)}:{index}"
-        items.append(Item(key, qa["question"].strip(), gold, category, record=record, evidence=evidence))
+        category = str(int(qa["category"]))
+        gold = "Not mentioned" if category == _UNANSWERABLE else qa["answer"]
+        if gold is None:
+            raise KeyError("answer")
+        cited = dict.fromkeys(_turn_ids(str(qa.get("evidence", ""))))
+        evidence = tuple(lines[key] for key in cited if key in lines)
+        key = f"{sample.get('sample_id', name)}:{index}"
+        items.append(Item(key, qa["question"].strip(), str(gold), category, record=record, evidence=evidence))
     return items
 
 # %% ../../nbs/suites/locomo.ipynb #f978dcd4

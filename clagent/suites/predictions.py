@@ -17,7 +17,7 @@ from ..core.errors import ClagentWarning, ContextFull, InputError
 from ..core.grids import shown
 from ..core.tables import Table, read_table
 from .base import Item, load_items, suite_of
-from .encrypted import unseal
+from .encrypted import seal, unseal
 from .judging import UnreadableVerdict, judge_of, mark
 from .totals import totals
 
@@ -30,6 +30,26 @@ def _confidences(table: Table) -> list[float | None]:
             raise InputError(f"{table.where(index)}: the confidence is not a number from 0 to 100.")
     whole = 100 if any(cell.endswith("%") for cell in cells) or any(float(own or 0) > 1 for own in numbers) else 1
     return [float(number) / whole if number else None for number in numbers]
+
+# %% ../../nbs/suites/predictions.ipynb #9ffee802
+_NEARLY_ALL = 0.9
+_BESIDE = ["question", "prompt", "problem", "level", "category", "confidence", "reasoning_trace"]  # never a prediction
+
+
+def _check_not_gold(path: str, table: Table, items: Mapping[str, Item]) -> None:
+    pairs = [(items.get(_id(row["id"], items)), str(row["reply"]).strip()) for row in table.rows]
+    copied = [cell in (item.gold, seal(item.gold or "", item.key)) for item, cell in pairs if item and cell]
+    beside = read_table(path, {"id": _IDS}, optional={name: [name] for name in ["answer", *_BESIDE]})
+    if copied and sum(copied) >= _NEARLY_ALL * len(copied) and table.width > len(beside.columns):
+        raise InputError(
+            f"The column 'answer' of {path} has the gold answers. Name that of the predictions model_answer."
+        )
+
+# %% ../../nbs/suites/predictions.ipynb #a9d67b85
+def _id(cell: Any, items: Mapping[str, Item]) -> str:
+    key = str(cell).strip()
+    forms = key, key.lower(), re.sub(r"^0*(\d+)(?:[.,]0+)?$", r"\1", key)
+    return next((form for form in forms if form in items), key)
 
 # %% ../../nbs/suites/predictions.ipynb #7dcd27ee
 _IDS = ["task_id", "id", "question_id", "index"]
@@ -56,11 +76,11 @@ def _rows(path: str, items: Mapping[str, Item], confident: bool) -> tuple[str, l
     except InputError:
         if len(rows := read_table(path).rows) > 1 or not rows[0].keys() & items.keys():
             raise
-        return "model_answer", [(key, (_text(own), None)) for key, own in rows[0].items()]  # one object, id to answer
-    if (column := table.columns["reply"].lower()) == "answer" and table.width > 2:
-        _warn(f"The column 'answer' of {path} is taken as the prediction. If another is, name that one model_answer.")
+        return "model_answer", [(_id(key, items), (_text(cell), None)) for key, cell in rows[0].items()]
+    if (column := table.columns["reply"].lower()) == "answer":
+        _check_not_gold(path, table, items)
     pairs = zip(table.rows, _confidences(table), strict=True)
-    return column, [(str(row["id"]).strip(), (_text(row["reply"]), confidence)) for row, confidence in pairs]
+    return column, [(_id(row["id"], items), (_text(row["reply"]), confidence)) for row, confidence in pairs]
 
 # %% ../../nbs/suites/predictions.ipynb #8c5f1c93
 def _replies(path: str, items: Mapping[str, Item], confident: bool) -> tuple[str, dict[str, list[_Reply]]]:

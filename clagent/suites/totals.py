@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from ..envs.answers import final_answer, normalised, number
 from .base import Item
 
 # %% ../../nbs/suites/totals.ipynb #617e92a3
@@ -25,10 +26,19 @@ def _calibration_error(marks: Sequence[_Mark]) -> float:
     return sum(map(abs, gaps.values())) / len(marks)
 
 # %% ../../nbs/suites/totals.ipynb #39abc77d
+def _vote(mark: _Mark) -> object:
+    if mark["correct"]:
+        return True
+    text = normalised(final_answer(mark.get("judged_answer") or mark["answer"] or "")).removesuffix("。")
+    if not text or mark.get("judged_answer", "").strip("`'\".。").lower() in ("none", "无"):
+        return None
+    return text if (value := number(text)) is None else str(value)
+
+
 def _majority(marks: Sequence[_Mark]) -> bool:
-    judged = [own for own in marks if own.get("correct") is not None]
-    votes = Counter(own["answer"] for own in judged)
-    return bool(judged and max(judged, key=lambda own: votes[own["answer"]])["correct"])
+    votes = [_vote(mark) for mark in marks if mark.get("correct") is not None]
+    counts = Counter(vote for vote in votes if vote is not None)
+    return max(counts, key=counts.__getitem__, default=None) is True
 
 # %% ../../nbs/suites/totals.ipynb #a07ee644
 _MEASURES = "evidence_recall", "trimmed", "cut_short", "tool_errors", "turns", "peak_tokens", "seconds"
