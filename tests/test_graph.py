@@ -18,8 +18,11 @@ import clagent
 from clagent.core.agent_config import Tools
 from clagent.core.config import Config
 from clagent.core.graph_config import GraphMemory
+from clagent.core.records import Said
+from clagent.graph.agent import GraphAgent
 from clagent.graph.programs import Searcher
-from clagent.graph.scoring import fixed_policies, play
+from clagent.graph.scoring import fixed_policies, play, score_policy
+from clagent.graph.stages import sparql_stage
 from clagent.graph.transforms import make_graph_env
 from clagent.memory.facts import Facts
 from clagent.rdf.questions import Question, read_questions
@@ -206,6 +209,34 @@ def test_a_query_neither_writes_nor_calls_a_server(query):
     with serving(lambda request: (500, {}, "")) as server, pytest.raises(QueryError, match="Only a valid SELECT"):
         run_query(graph, query.replace("URL", f"{server.url}/"), 5, 5)
     assert not server.seen and run_query(graph, "ASK { ?s ?p ?o }", 5, 5).rows == [{"ask": "true"}]
+
+
+TOWNS = r"""@prefix : <urn:x:> .
+[] :label "Ines"; <urn:x:home town> [ :label "Vienna"@en_GB, "Wien"@de, "維也納"@zh-classical ] .
+[] :label "Karl"; <urn:x:home town> [ :label "Vienna" ] ."""
+
+
+@pytest.mark.parametrize("stage", ["planner", "sparql"])
+def test_any_label_is_right_and_the_query_about_a_blank_node_runs(stage, minilm, tmp_path):
+    def writer(messages, seed):
+        condition = messages[-1][1].partition("with ")[2].removesuffix(".")
+        return Said(f"SELECT ?town {{ ?topic <urn:x:home%20town> ?town {condition} }}", 0, 0)
+
+    (tmp_path / "towns.ttl").write_text(TOWNS)
+    config = Config(kg={"graph": str(tmp_path / "towns.ttl"), "tools": []})
+    questions = [Question("Ines住在哪里？", ("維也納",)), Question("Wo wohnt Ines?", ("Wien",))]
+    with closing(GraphAgent(config, [("home town",)])) as agent:
+        assert Searcher(agent.world.graph, config).programs(questions[0]) == [("home town",)]
+        if stage == "sparql":
+            agent.world.query_stage = sparql_stage(writer, config.kg)
+        else:
+            questions.append(Question("Wo wohnt Karl?", ("Wien",)))
+        policy = fixed_policies()["plan query respond"]
+        rows = score_policy(agent.world, config, policy, questions)
+        assert [row["parts"]["correctness"] for row in rows] == [row["exact"] for row in rows] == [1, 1, 0][: len(rows)]
+        agent.policy = policy
+        answer = agent.ask("Where does Ines live?")
+    assert answer.values == ["Vienna"] and len(run_query(agent.world.graph, answer.queries[0], 5, 5).rows) == 1
 
 
 def test_ck25s_gold_queries_give_their_stored_answers(data):

@@ -113,10 +113,11 @@ class _GraphWalk(Env):
         if self._trail.reached[-1] and len(self._trail.path) < self.config.hops:
             self._options = self._trail.steps()
             return self.render(), 0.0, False, {"success": False, "valid": True}
-        found, gold = self._trail.names(), self._question.answers
+        gold = self._question.answers
+        found = self._trail.names(gold)
         f1 = set_f1(found, gold)
         info = {"success": first_hits(found, gold), "valid": True, "metrics": {"f1": f1}}
-        return f"Reached: {', '.join(found[:5]) or 'nothing'}", f1, True, info
+        return f"Reached: {', '.join(self._trail.names()[:5]) or 'nothing'}", f1, True, info
 
     def solve(self) -> list[str] | None:
         from clagent.rdf.trail import way_on

@@ -105,7 +105,9 @@ class GraphEnv(ChatEnv):  # type: ignore[misc]
         act(inquiry, ACTIONS[int(tensordict["action"])])
         if over := inquiry.answer is not None or len(inquiry.actions) >= self._max_actions:
             self.finished.append((self.question, inquiry))
-        reward, done = row([set_f1(inquiry.answer or [], self.question.answers)]), torch.tensor([[over]])
+        gold = self.question.answers
+        reward = row([set_f1(inquiry.spelt_as(inquiry.answer, gold), gold)])
+        done = torch.tensor([[over]])
         return TensorDict(self.observed() | {"reward": reward, "done": done, "terminated": done.clone()}, (1,))
 
     def _set_seed(self, seed: int | None) -> None:

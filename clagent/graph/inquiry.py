@@ -16,7 +16,7 @@ from .programs import call_of
 from ..memory.facts import Fact, Facts
 from ..rdf.linking import link
 from ..rdf.names import Node
-from ..rdf.paths import Steps
+from ..rdf.paths import Steps, spelt_as
 from ..rdf.static import StaticGraph
 from ..rdf.trail import Trail
 
@@ -66,6 +66,11 @@ class Inquiry:
     def unclear(self) -> bool:
         "Whether there is something to ask. The user is asked only once."
         return len(self.topics) > 1 and "ask" not in self.actions
+
+    def spelt_as(self, values: Sequence[str] | None, gold: Sequence[str]) -> list[str]:
+        "`values` for marking: any label of a node is right."
+        walked = not (self.recalled or self.attempt.concluded or self.attempt.called)
+        return spelt_as(self.world.graph, values or [], gold, self.attempt.trail.reached[-1] if walked else None)
 
 # %% ../../nbs/graph/inquiry.ipynb #3f08bf57
 def due_call(inquiry: Inquiry) -> tuple[str, str] | None:

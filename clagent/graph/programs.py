@@ -14,7 +14,7 @@ from ..core.config import Config
 from ..core.errors import InputError
 from ..rdf.linking import Linked, link, meant
 from ..rdf.names import Node
-from ..rdf.paths import Steps, best_paths, set_f1, walks
+from ..rdf.paths import Steps, best_paths, set_f1, spelt_as, walks
 from ..rdf.questions import Question
 from ..rdf.static import StaticGraph
 from ..tools.lookups import lookup
@@ -76,7 +76,7 @@ class Searcher:
             for name in (own for own in self._tools if len(path) < _HOPS_BEFORE_A_TOOL or own in PURE_TOOLS):
                 for form in _FORMS.get(name, ["{v}"]):
                     call = call_of(program := (*path, f"@{name} {form}"), values, linked)
-                    if call and set_f1(self._result(*call), answers) == 1:
+                    if call and set_f1(spelt_as(self._graph, self._result(*call), answers), answers) == 1:
                         yield program
 
         if direct := list(fitting((), [])):

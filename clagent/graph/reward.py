@@ -39,12 +39,13 @@ def _progress(inquiry: Inquiry) -> float:
 # %% ../../nbs/graph/reward.ipynb #7c118218
 def reward_parts(inquiry: Inquiry, gold: Sequence[str], embedder: str | None) -> dict[str, float]:
     "What `inquiry` has earned so far, by part. A step's reward is the change in these."
-    answer, calls = inquiry.answer or [], inquiry.calls
+    answer = inquiry.spelt_as(inquiry.answer, gold)
+    calls = inquiry.calls
     right, close, gain = set_f1(answer, gold), 0.0, 0.0
     if answer and embedder:
         close = 1.0 if right == 1 else _semantic(embedder, inquiry.text, answer, gold)
     if inquiry.stored and inquiry.answer is not None:
-        gain = 1.0 if set_f1(inquiry.stored, gold) == 1 else -1.0
+        gain = 1.0 if set_f1(inquiry.spelt_as(inquiry.stored, gold), gold) == 1 else -1.0
     repeated_calls = len(calls) - len({(call.tool, call.argument) for call in calls})
     return {
         "correctness": right,

@@ -53,11 +53,11 @@ def play(env: Any, policy: Policy) -> Inquiry:
 
 
 def _outcome(question: Question, inquiry: Inquiry, parts: dict[str, float]) -> dict[str, Any]:
-    answer = inquiry.answer or []
+    answer = inquiry.spelt_as(inquiry.answer, question.answers)
     return {
         "question": question.text,
         "group": question.group,
-        "answer": answer[:100],
+        "answer": (inquiry.answer or [])[:100],
         "hits_at_1": first_hits(answer, question.answers),
         "exact": set_f1(answer, question.answers) == 1,
         "return": parts["total"],

@@ -14,6 +14,7 @@ from ..core.records import Speaker
 from ..envs.graph_walk import WALK_INSTRUCTION, in_words, walk_observation
 from .actions import NO_RELATION_LEFT
 from .inquiry import Inquiry, QueryStage
+from ..rdf.blank_nodes import sparql_condition
 from ..rdf.names import ox
 from ..rdf.sparql import QueryError, run_query
 
@@ -35,21 +36,27 @@ def walk_stage(choose: Callable[[str, str, Sequence[str]], str]) -> QueryStage:
 _LISTED, _FAILED = 40, "The query failed"
 
 
+def _topics(inquiry: Inquiry) -> str:
+    name, topics = inquiry.linked.name, inquiry.topics
+    if any(isinstance(topic, ox.BlankNode) for topic in topics):
+        return f"{name} is ?topic, with FILTER({sparql_condition(inquiry.world.graph, topics, '?topic')})."
+    return f"{name} is {' or '.join(map(str, topics))}." if topics else ""
+
+
 def _prompt(inquiry: Inquiry) -> list[tuple[str, str]]:
     system = ["Reply with one SPARQL SELECT query whose first variable is the answer."]
     for kind, counts in inquiry.world.graph.schema().items():
         commonest = sorted(counts, key=counts.__getitem__)[-_LISTED:]
         system.append(f"{kind.title()}: {' '.join(f'<{iri}>' for iri in commonest)}")
-    topics = f"{inquiry.linked.name} is {' or '.join(map(str, inquiry.topics))}." if inquiry.topics else ""
     errors = [text for _, text in inquiry.messages if text.startswith(_FAILED)]
-    user = filter(None, [inquiry.text, topics, *inquiry.attempt.queries, *errors[-1:]])
+    user = filter(None, [inquiry.text, _topics(inquiry), *inquiry.attempt.queries, *errors[-1:]])
     return [("system", "\n".join(system)), ("user", "\n".join(user))]
 
 # %% ../../nbs/graph/stages.ipynb #241192bb
 def _name(inquiry: Inquiry, cell: str) -> str:
     try:
-        node = ox.NamedNode(cell)
-    except ValueError:  # a value, not an IRI
+        node = ox.NamedNode(cell) if ":" in cell else ox.BlankNode(cell)
+    except ValueError:  # a value, not a node
         return cell
     return inquiry.world.graph.label(node) if inquiry.world.graph.steps_at(node) else cell
 

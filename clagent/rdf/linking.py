@@ -11,9 +11,10 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import regex
 from rapidfuzz import fuzz, process
 
-from .names import Node, folded, ox
+from .names import LETTER, WORD, Node, folded, ox
 from .static import StaticGraph
 
 # %% ../../nbs/rdf/linking.ipynb #78e95d5b
@@ -23,7 +24,7 @@ _CLOSE_ENOUGH = 88  # of 100
 
 def _named(graph: StaticGraph, name: str) -> list[Node]:
     nodes = [node for node in graph.by_name.get(folded(name), ()) if not isinstance(node, ox.Literal)]
-    return [node for node in nodes if graph.label(node) == name] or nodes
+    return [node for node in nodes if name in graph.labels(node)] or nodes
 
 
 def _marked(graph: StaticGraph, text: str) -> _Mention | None:
@@ -36,14 +37,22 @@ def _marked(graph: StaticGraph, text: str) -> _Mention | None:
     return *marks[0].span(), _named(graph, near[0]) if near else []
 
 # %% ../../nbs/rdf/linking.ipynb #e62847da
-_NAME_WORDS = 12
-_NUMBER = re.compile(r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?!\w)")
+_NAME_WORDS = 30
+_NUMBER = regex.compile(rf"(?<!{LETTER}|\.)-?(?:\d{{1,3}}(?:,\d{{3}})+(?!\d)|\d+)(?:\.\d+)?(?!{LETTER})", regex.V1)
+_WORD = regex.compile(rf"(?:{WORD})[+#]*", regex.V1)  # as in C++
 _COMMON = {*"a an and are at by do does for from has how in is it of on or the to was what when who why with".split()}  # noqa: SIM905
 
 
 def _spans(text: str) -> Iterator[tuple[int, int]]:
-    words = list(re.finditer(r"\w+[+#]*", text))  # as in C++
+    words = list(_WORD.finditer(text))
     return ((first.start(), last.end()) for at, first in enumerate(words) for last in words[at : at + _NAME_WORDS])
+
+
+def _numbered(graph: StaticGraph, text: str) -> _Mention:
+    "A question that names nothing else may be about its one number, as a film is called 1917."
+    numbers = list(_NUMBER.finditer(text))
+    nodes = _named(graph, numbers[0][0]) if len(numbers) == 1 else []
+    return (numbers[0].start(), numbers[0].end(), nodes) if nodes else (0, 0, [])
 
 
 def _unmarked(graph: StaticGraph, text: str) -> _Mention:
@@ -51,9 +60,10 @@ def _unmarked(graph: StaticGraph, text: str) -> _Mention:
     for start, end in _spans(text):
         if not _NUMBER.fullmatch(name := text[start:end]) and (nodes := _named(graph, name)):
             capital = name != name.lower() and (start > 0 or " " in name)
-            if capital or (name.lower() not in _COMMON and (len(name) > 3 or graph.label(nodes[0]) == name)):
-                found.append((capital, end - start, start, end, nodes))
-    return max(found, key=lambda own: own[:3])[2:] if found else (0, 0, [])
+            if capital or (name.lower() not in _COMMON and (len(name) > 3 or name in graph.labels(nodes[0]))):
+                is_thing = not all(map(graph.is_vocabulary, nodes))
+                found.append(((capital, is_thing, end - start, start), (start, end, nodes)))
+    return max(found, key=lambda ranked: ranked[0])[1] if found else _numbered(graph, text)
 
 # %% ../../nbs/rdf/linking.ipynb #4a71eeec
 MAX_QUESTION_CHARS = 2000
@@ -77,10 +87,18 @@ def link(graph: StaticGraph, question: str) -> Linked:
 _TELLING = 3  # a step with more ends says little about a node
 
 
+def _telling_steps(graph: StaticGraph, node: Node) -> list[str]:
+    return [step for step in graph.steps_at(node) if len(graph.neighbours(node, step)) <= _TELLING]
+
+
 def neighbourhood(graph: StaticGraph, node: Node) -> list[str]:
     "What tells `node` from others of its name."
-    steps = (step for step in graph.steps_at(node) if len(graph.neighbours(node, step)) <= _TELLING)
-    return [name for step in steps for name in graph.ranked(graph.hop({node: 1}, step))]
+    return [name for step in _telling_steps(graph, node) for name in graph.ranked(graph.hop({node: 1}, step))]
+
+
+def _mentions(graph: StaticGraph, node: Node, words: str) -> int:
+    near = (other for step in _telling_steps(graph, node) for other in graph.neighbours(node, step))
+    return sum(any(f" {folded(name)} " in f" {words} " for name in graph.labels(other)) for other in near)
 
 
 def meant(graph: StaticGraph, topics: Sequence[Node], hint: str) -> tuple[Node, ...]:
@@ -88,5 +106,5 @@ def meant(graph: StaticGraph, topics: Sequence[Node], hint: str) -> tuple[Node, 
         return tuple(topics)
     if (words := folded(hint)).isdecimal() and len(words) < 3 and 1 <= int(words) <= len(topics):
         return (topics[int(words) - 1],)
-    scores = [sum(f" {folded(name)} " in f" {words} " for name in neighbourhood(graph, node)) for node in topics]
+    scores = [_mentions(graph, node, words) for node in topics]
     return tuple(node for node, score in zip(topics, scores, strict=True) if score == max(scores))

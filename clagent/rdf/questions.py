@@ -32,6 +32,24 @@ class Question:
     hint: str = ""  # what its asker says when asked which one is meant
     hops: int = 0  # of a generated question, for GraphWalk to sort it by
 
+# %% ../../nbs/rdf/questions.ipynb #3e1b6f68
+def _answers(row: list[str], where: str) -> str | list[str]:
+    "Of a row with no header."
+    first, path, listed = [*row, "", "", ""][1:4]
+    if first.endswith("/)"):
+        for bracket in re.finditer(r"\(", first):
+            if f"/{first[: bracket.start()]}/" in f"/{first[bracket.end() :]}":
+                return _between_slashes(first[bracket.end() : -1], first[: bracket.start()])
+    if "#" in path and f"/{first}/" in f"/{listed}":
+        if "*" in path:
+            raise InputError(f"{where}: this question has two topics, as in WC-C, and a path starts from one.")
+        return _between_slashes(listed, first)
+    return first
+
+
+def _between_slashes(listed: str, known: str) -> list[str]:
+    return [known, *filter(None, f"/{listed}".replace(f"/{known}/", "/").split("/"))]
+
 # %% ../../nbs/rdf/questions.ipynb #b2df3ace
 _COLUMN_NAME = re.compile(r"(?i)(\w*_)?(q|questions?|query|prompt|answers?)(_\w*)?")
 _ROLES = {
@@ -46,7 +64,8 @@ def _cells(path: str) -> Iterator[tuple[str, object, object, object]]:
         rows = [(number, list(map(unquoted, line.split("\t")))) for number, line in lines if line.strip()]
         has_header = any(_COLUMN_NAME.fullmatch(cell) for _, row in rows[:3] for cell in row)
         if rows and len(rows[0][1]) > 1 and not has_header:
-            return ((f"{path}, line {number}", row[0], "".join(row[1:2]), "") for number, row in rows)
+            placed = ((f"{path}, line {number}", row) for number, row in rows)
+            return ((where, row[0], _answers(row, where), "") for where, row in placed)
     table = read_table(path, _ROLES, optional={"hint": ["hint", "clarification"]})
     return ((table.where(index), row["question"], row["answer"], row["hint"]) for index, row in enumerate(table.rows))
 

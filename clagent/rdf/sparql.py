@@ -13,9 +13,9 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from ..core.worker import Worker
-from .files import BASE
 from .names import ENTITY, RDFS, RELATION, local_name, ox
 from .static import StaticGraph, open_graph
+from .terms import BASE
 
 # %% ../../nbs/rdf/sparql.ipynb #b68b75bc
 _XSD = "http://www.w3.org/2001/XMLSchema#"

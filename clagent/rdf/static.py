@@ -21,6 +21,9 @@ from .geography import geography
 from .names import Node, by_short_name, folded, labels_of, local_name, naming_relations, ox
 
 # %% ../../nbs/rdf/static.ipynb #a5075936
+_TYPE = ox.NamedNode("http://www.w3.org/1999/02/22-rdf-syntax-ns#type")
+
+
 class _Contents:
     def __init__(self, store: Any) -> None:
         counts = store.query("SELECT ?p (COUNT(*) AS ?n) { ?s ?p ?o } GROUP BY ?p ORDER BY ?p")
@@ -33,10 +36,14 @@ class _Contents:
     def _labels(self) -> dict[Node, list[str]]:
         return labels_of(self.store, self._naming)
 
-    def label(self, node: Node) -> str:
+    def labels(self, node: Node) -> list[str]:
+        "All its names, the preferred first."
         if node in self._labels:
-            return self._labels[node][0]
-        return local_name(node.value) if isinstance(node, ox.NamedNode) else str(getattr(node, "value", node))
+            return self._labels[node]
+        return [local_name(node.value) if isinstance(node, ox.NamedNode) else str(getattr(node, "value", node))]
+
+    def label(self, node: Node) -> str:
+        return self.labels(node)[0]
 
     @cached_property
     def by_name(self) -> dict[str, list[Node]]:
@@ -45,9 +52,13 @@ class _Contents:
         nodes = {node for quad in quads for node in (quad.subject, quad.object)} | self._labels.keys()
         found: dict[str, list[Node]] = defaultdict(list)
         for node in sorted(nodes, key=str):
-            for name in dict.fromkeys(map(folded, self._labels.get(node) or [self.label(node)])):
+            for name in dict.fromkeys(map(folded, self.labels(node))):
                 found[name].append(node)
         return dict(found)
+
+    def is_vocabulary(self, node: Node) -> bool:
+        "Whether it is a relation or a class."
+        return node in self._counts or any(self.store.quads_for_pattern(None, _TYPE, node))
 
     def schema(self) -> dict[str, dict[str, int]]:
         "How many triples each relation has, and how many members each class."

@@ -8,8 +8,9 @@ __all__ = ['Trail', 'as_sparql', 'evidence', 'way_on']
 # %% ../../nbs/rdf/trail.ipynb #36f975df
 from collections.abc import Iterable, Sequence
 
-from .names import Node
-from .paths import Steps, first_hits, set_f1, steps_from, walks
+from .blank_nodes import sparql_condition
+from .names import Node, ox
+from .paths import Steps, first_hits, set_f1, spelt_as, steps_from, walks
 from .static import StaticGraph
 
 # %% ../../nbs/rdf/trail.ipynb #1f683fdc
@@ -26,9 +27,9 @@ class Trail:
         self.reached.append(self.graph.hop(self.reached[-1], step, self.topics if self.path else ()))
         self.path += (step,)
 
-    def names(self) -> list[str]:
-        "What is at its end, the best supported first."
-        return self.graph.ranked(self.reached[-1])
+    def names(self, gold: Iterable[str] = ()) -> list[str]:
+        "What is at its end, the best supported first. A node with a label among `gold` goes by that."
+        return spelt_as(self.graph, self.graph.ranked(self.reached[-1]), gold, self.reached[-1])
 
     def steps(self) -> list[str]:
         "Those that lead on."
@@ -36,12 +37,16 @@ class Trail:
 
 # %% ../../nbs/rdf/trail.ipynb #3b96853c
 def as_sparql(trail: Trail) -> str:
-    starts = [str(topic) for topic in trail.topics]
-    lines = [f"SELECT DISTINCT ?x{len(trail.path)} WHERE {{", f"VALUES ?x0 {{ {' '.join(starts)} }}"]
+    graph, topics = trail.graph, trail.topics
+    lines = [f"SELECT DISTINCT ?x{len(trail.path)} WHERE {{"]
+    if any(isinstance(topic, ox.BlankNode) for topic in topics):
+        lines.append(f"FILTER({sparql_condition(graph, topics, '?x0')})")
+    else:
+        lines.append(f"VALUES ?x0 {{ {' '.join(map(str, topics))} }}")
     for place, step in enumerate(trail.path):
         start, end = f"?x{place}", f"?x{place + 1}"
-        not_back = f" FILTER({end} NOT IN ({', '.join(starts)}))" if place else ""
-        lines.append(f"{trail.graph.pattern(step, start, end)} .{not_back}")
+        not_back = f" FILTER(!({sparql_condition(graph, topics, end)}))" if place else ""
+        lines.append(f"{graph.pattern(step, start, end)} .{not_back}")
     return "\n  ".join(lines) + "\n}"
 
 # %% ../../nbs/rdf/trail.ipynb #29ec396c
@@ -65,7 +70,7 @@ def way_on(trail: Trail, hops: int, answers: Sequence[str]) -> Steps | None:
     done, ends = len(trail.path), {}
     for path, reached in walks(trail.graph, trail.topics, hops):
         if len(path) == hops and path[:done] == trail.path and len(reached) <= _MOST_ENDS:
-            ends[path] = trail.graph.ranked(reached)
+            ends[path] = spelt_as(trail.graph, trail.graph.ranked(reached), answers, reached)
     winning = (path for path, names in ends.items() if first_hits(names, answers))
     best = max(winning, key=lambda path: (set_f1(ends[path], answers), -"".join(path).count("^")), default=None)
     return best[done:] if best else None
