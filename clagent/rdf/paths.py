@@ -17,12 +17,15 @@ from .names import Node, folded
 from .static import Reached, StaticGraph
 
 # %% ../../nbs/rdf/paths.ipynb #ec716f98
+_TYPOGRAPHY = str.maketrans("‘’“”–—−", "''\"\"---", "\u200b")
+
+
 @lru_cache(maxsize=200_000)
 def _key(answer: str) -> str:
     "Numbers are compared by value, and texts without their case. Signs and symbols count."
     if re.fullmatch(r"[-+]?(\d{1,3}(,\d{3})+|\d{1,200})(\.\d{1,200})?", text := " ".join(answer.split()), re.ASCII):
         return f"{Decimal(text.replace(',', '')).normalize(Context(prec=400)):f}"
-    return unicodedata.normalize("NFKC", text).casefold()
+    return unicodedata.normalize("NFKC", text).casefold().translate(_TYPOGRAPHY)
 
 
 def set_f1(found: Iterable[str], gold: Iterable[str]) -> float:

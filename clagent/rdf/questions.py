@@ -18,7 +18,7 @@ from ..core.errors import InputError
 from ..core.files import read_text
 from ..core.grids import shown
 from ..core.tables import MAX_TABLE_BYTES, read_table
-from .columns import unquoted
+from .columns import split_cells
 from .linking import MAX_QUESTION_CHARS, link
 from .static import StaticGraph
 from .trail import Trail
@@ -52,6 +52,7 @@ def _between_slashes(listed: str, known: str) -> list[str]:
 
 # %% ../../nbs/rdf/questions.ipynb #b2df3ace
 _COLUMN_NAME = re.compile(r"(?i)(\w*_)?(q|questions?|query|prompt|answers?)(_\w*)?")
+_ASKING = re.compile(r"[?？]$|\[.+\]")
 _ROLES = {
     "question": ["question", "questions", "question_text", "query", "prompt", "q"],
     "answer": ["answers", "answer", "expected_answer", "expected", "a"],
@@ -61,9 +62,12 @@ _ROLES = {
 def _cells(path: str) -> Iterator[tuple[str, object, object, object]]:
     if Path(path).suffix.lower() in (".tsv", ".txt", ".tab"):
         lines = enumerate(read_text(path, MAX_TABLE_BYTES).split("\n"), 1)
-        rows = [(number, list(map(unquoted, line.split("\t")))) for number, line in lines if line.strip()]
+        rows = [(number, [cell.strip() for cell in split_cells(line, "\t")]) for number, line in lines if line.strip()]
         has_header = any(_COLUMN_NAME.fullmatch(cell) for _, row in rows[:3] for cell in row)
         if rows and len(rows[0][1]) > 1 and not has_header:
+            asking = [sum(bool(_ASKING.search("".join(row[at : at + 1]))) for _, row in rows) for at in (0, 1)]
+            if asking[0] < len(rows) / 2 < asking[1]:
+                raise InputError(f"{path} seems to have its questions second. Add a header: answer, question.")
             placed = ((f"{path}, line {number}", row) for number, row in rows)
             return ((where, row[0], _answers(row, where), "") for where, row in placed)
     table = read_table(path, _ROLES, optional={"hint": ["hint", "clarification"]})
@@ -77,7 +81,7 @@ def read_questions(path: str) -> list[Question]:
         answers = tuple(dict.fromkeys(filter(None, (str(shown(part)).strip() for part in parts))))
         if not (answers and isinstance(text, str) and 0 < len(text.strip()) <= MAX_QUESTION_CHARS):
             raise InputError(f"{where} needs an answer, and a question of at most {MAX_QUESTION_CHARS:,} characters.")
-        found.append(Question(text.strip(), answers, Path(path).stem, str(hint)))
+        found.append(Question(text.replace("\xa0", " ").strip(), answers, Path(path).stem, str(hint)))
     return found
 
 # %% ../../nbs/rdf/questions.ipynb #b2e9a6fb
