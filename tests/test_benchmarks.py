@@ -146,7 +146,16 @@ def test_browsecomp_in_its_notebook_is_judged_and_leaves_no_plain_text(server, c
     assert score(capsys, "browsecomp", path, out / "predictions.jsonl", *server.judge)["accuracy"] == 2 / 3
 
 
-@pytest.mark.parametrize("cells", [("0.8", "0.01", ""), ("80", "1", "100"), ("80%", "1 %", ""), ('"0,8"', ".01", "1")])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ("0.8", "1E-02", "NaN"),
+        ("0.8", "0.01", "\nTotal,,1.81"),
+        ("80", "1", "100"),
+        ("80%", "1 %", ""),
+        ('"0,8"', ".01", "1"),
+    ],
+)
 def test_a_column_of_confidences_sets_the_calibration_error(cells, tmp_path, capsys):
     path, ours = encrypted(tmp_path, "browsecomp"), tmp_path / "ours.csv"
     text = "id,prediction,Confidence\n0,Zorbville,{}\n1,Nowhere,{}\n2,Grelt,{}\n"

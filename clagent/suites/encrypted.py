@@ -18,7 +18,7 @@ from ..core.agent_config import Benchmark
 from ..core.errors import InputError
 from ..core.tables import read_table
 from ..envs.answers import normalised
-from .base import SUITES, Item, Suite
+from .base import SUITES, Item, Suite, composed
 
 # %% ../../nbs/suites/encrypted.ipynb #7b745aa6
 def _xor(data: bytes, key: bytes) -> bytes:
@@ -52,7 +52,7 @@ def _items(path: Path, question: str, derive: Callable[[bytes], bytes], has_ids:
     for index, row in enumerate(table.rows):
         if not all(str(row[role]).strip() for role in ("question", "answer")):
             raise InputError(f"{table.where(index)} lacks its {question} or its answer.")
-        key = derive(str(row["canary"]).strip().encode())
+        key = derive(str(row["canary"]).replace("\xa0", " ").strip().encode())
         try:
             asked, gold = (unseal(str(row[role]), key) for role in ("question", "answer"))
         except ValueError:
@@ -86,7 +86,7 @@ class _Xbench(Suite):
         return _items(path, "prompt", lambda canary: canary, has_ids=True)
 
     def score(self, item: Item, answer: str) -> float:
-        return float(answer.strip() == (item.gold or "").strip())
+        return float(composed(answer).strip() == composed(item.gold or "").strip())
 
 
 SUITES.add("browsecomp", _BrowseComp())

@@ -14,7 +14,7 @@ from pathlib import Path
 from ..core.agent_config import Benchmark
 from ..core.errors import InputError
 from ..core.tables import read_table
-from .base import SUITES, Item, Suite
+from .base import SUITES, Item, Suite, composed
 
 # %% ../../nbs/suites/gaia.ipynb #e8fa4dca
 def _number(text: str) -> float | None:
@@ -29,7 +29,7 @@ def _same(answer: str, gold: str, ignored: str) -> bool:
         given = _number(re.sub("[$%,]", "", answer))
         return (math.inf if given is None else given) == value
     removal = str.maketrans("", "", ignored)
-    first, second = (re.sub(r"\s", "", text).lower().translate(removal) for text in (answer, gold))
+    first, second = (re.sub(r"\s", "", composed(text)).lower().translate(removal) for text in (answer, gold))
     return first == second
 
 

@@ -18,7 +18,7 @@ from ..core.agent_config import Benchmark
 from ..core.errors import InputError
 from ..core.files import read_text
 from ..core.text_tables import json_values
-from .base import SUITES, Item, Suite
+from .base import SUITES, Item, Suite, composed
 
 # %% ../../nbs/suites/locomo.ipynb #050ea4da
 _SEVERAL, _OPEN, _UNANSWERABLE = "1", "3", "5"  # the categories with a rule of their own
@@ -59,7 +59,8 @@ def _sessions(talk: dict[str, Any]) -> list[list[tuple[str, str]]]:
 
     def line(name: str, turn: dict[str, Any]) -> str:
         picture = f" (with a picture of {turn['blip_caption']})" if turn.get("blip_caption") else ""
-        return " ".join(f"[{talk.get(f'{name}_date_time', name)}] {turn['speaker']}: {turn['text']}{picture}".split())
+        date = talk.get(f"{name}_date_time", name)
+        return " ".join(f"[{date}] {turn['speaker']}: {turn['text'] or ''}{picture}".split())
 
     return [[(turn["dia_id"], line(name, turn)) for turn in talk[name]] for name in names]
 
@@ -105,7 +106,7 @@ class _Locomo(Suite):
         return items
 
     def score(self, item: Item, answer: str) -> float:
-        return _score(answer, item.gold or "", item.level)
+        return _score(composed(answer), composed(item.gold or ""), item.level)
 
 
 SUITES.add("locomo", _Locomo())

@@ -7,8 +7,9 @@ __all__ = ['score_predictions']
 
 # %% ../../nbs/suites/predictions.ipynb #d5a0dd20
 import re
+import unicodedata
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,20 +17,26 @@ from ..core.config import Config
 from ..core.errors import ClagentWarning, ContextFull, InputError
 from ..core.grids import shown
 from ..core.tables import Table, read_table
+from ..envs.answers import number
 from .base import Item, load_items, suite_of
 from .encrypted import seal, unseal
 from .judging import UnreadableVerdict, judge_of, mark
 from .totals import totals
 
 # %% ../../nbs/suites/predictions.ipynb #7170b1ce
-def _confidences(table: Table) -> list[float | None]:
-    cells = [str(row.get("confidence", "")).strip().replace(",", ".") for row in table.rows]
-    numbers = [cell.removesuffix("%").strip() for cell in cells]
-    for index, number in enumerate(numbers):
-        if number and not (re.fullmatch(r"\d*\.?\d+(e-\d+)?", number) and float(number) <= 100):
+def _confidences(table: Table, asked: Sequence[int]) -> dict[int, float]:
+    "By row, for those of the rows `asked` that have one."
+    found: dict[int, float] = {}
+    in_percent = False
+    for index in asked:
+        cell = unicodedata.normalize("NFKC", str(table.rows[index].get("confidence", ""))).strip().lower()
+        if cell in ("", "nan", "na", "n/a", "none", "null"):
+            continue
+        if (value := number(cell.replace(",", "."))) is None or not 0 <= value <= 100:
             raise InputError(f"{table.where(index)}: the confidence is not a number from 0 to 100.")
-    whole = 100 if any(cell.endswith("%") for cell in cells) or any(float(own or 0) > 1 for own in numbers) else 1
-    return [float(number) / whole if number else None for number in numbers]
+        found[index] = float(value)
+        in_percent = in_percent or cell.endswith("%") or value > 1
+    return {index: value / 100 if in_percent else value for index, value in found.items()}
 
 # %% ../../nbs/suites/predictions.ipynb #9ffee802
 _NEARLY_ALL = 0.9
@@ -48,7 +55,7 @@ def _check_not_gold(path: str, table: Table, items: Mapping[str, Item]) -> None:
 # %% ../../nbs/suites/predictions.ipynb #a9d67b85
 def _id(cell: Any, items: Mapping[str, Item]) -> str:
     key = str(cell).strip()
-    forms = key, key.lower(), re.sub(r"^0*(\d+)(?:[.,]0+)?$", r"\1", key)
+    forms = key, key.lower(), f"{key}.0", re.sub(r"^0*(\d+)(?:[.,]0+)?$", r"\1", key)
     return next((form for form in forms if form in items), key)
 
 # %% ../../nbs/suites/predictions.ipynb #7dcd27ee
@@ -79,8 +86,10 @@ def _rows(path: str, items: Mapping[str, Item], confident: bool) -> tuple[str, l
         return "model_answer", [(_id(key, items), (_text(cell), None)) for key, cell in rows[0].items()]
     if (column := table.columns["reply"].lower()) == "answer":
         _check_not_gold(path, table, items)
-    pairs = zip(table.rows, _confidences(table), strict=True)
-    return column, [(_id(row["id"], items), (_text(row["reply"]), confidence)) for row, confidence in pairs]
+    keys = [_id(row["id"], items) for row in table.rows]
+    confidences = _confidences(table, [index for index, key in enumerate(keys) if key in items])
+    replies = [(_text(row["reply"]), confidences.get(index)) for index, row in enumerate(table.rows)]
+    return column, list(zip(keys, replies, strict=True))
 
 # %% ../../nbs/suites/predictions.ipynb #8c5f1c93
 def _replies(path: str, items: Mapping[str, Item], confident: bool) -> tuple[str, dict[str, list[_Reply]]]:
