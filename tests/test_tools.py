@@ -93,6 +93,24 @@ def test_a_query_stays_text_and_the_key_stays_with_its_server(server, monkeypatc
         assert other.seen[0].headers["Authorization"] is None
 
 
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_search_api_is_asked_again(server, status):
+    search = tool("search", search_url=server.url + "/search?q={query}")
+    server.answer = lambda request: (status, {"Retry-After": 0}, "") if len(server.seen) < 3 else site(request)
+    assert search("tea") == "Tea (https://tea.invalid/): q=tea" and len(server.seen) == 3
+
+
+@pytest.mark.parametrize(
+    ("answer", "requests"),
+    [((429, {"Retry-After": 0}, ""), 6), ((429, {"Retry-After": 3600}, ""), 1), ((200, {}, {"error": "Bad key"}), 1)],
+)
+def test_a_search_api_that_stays_down_is_not_taken_for_no_results(server, answer, requests):
+    server.answer = lambda request: answer
+    with pytest.raises(ToolError, match="The search API at"):
+        tool("search", search_url=server.url + "/search?q={query}")("tea")
+    assert len(server.seen) == requests
+
+
 def test_a_link_does_not_lead_out_of_an_allowed_folder(tmp_path):
     (tmp_path / "open").mkdir()
     (tmp_path / "secret.txt").write_text("Not this.")

@@ -13,7 +13,7 @@ from urllib.parse import quote
 from ..core.agent_config import Tools
 from .browser import rendered
 from .registry import Tool, ToolError
-from .web import fetch, trusting
+from .web import fetch_from_api, trusting
 
 # %% ../../nbs/tools/lookups.ipynb #3d3771ed
 def _field(body: bytes, path: str) -> str:
@@ -36,6 +36,7 @@ def lookup(template: str, settings: Tools, browser: bool) -> Tool:
 
     def look_up(query: str) -> str:
         url = address.replace("{query}", quote(query, safe="", errors="replace").replace("..", "%2E%2E"))
-        return (rendered(url, part, own) if browser else _field(fetch(url, own).body, part))[: settings.page_chars]
+        found = rendered(url, part, own) if browser else _field(fetch_from_api(url, own).body, part)
+        return found[: settings.page_chars]
 
     return look_up

@@ -20,10 +20,13 @@ from ..core.errors import InputError
 from ..envs.passages import documents
 from ..envs.retrieval import Bm25
 from .registry import TOOLS, Tool, ToolDown, ToolError
-from .web import fetch
+from .web import fetch_from_api
 
 # %% ../../nbs/tools/search.ipynb #e9bb1de4
 _FIELDS = ("title", "name"), ("url", "link", "href"), ("snippet", "content", "description", "text", "body")
+
+
+_USUAL_NAMES = "organic_results", "organic", "web", "webPages", "web_results", "results", "items"
 
 
 def _hit(item: dict[str, Any]) -> list[str]:
@@ -36,7 +39,10 @@ def _hits(answer: Any) -> list[list[str]]:
         return [hit for item in answer if isinstance(item, dict) and (hit := _hit(item))[1]]
     if not isinstance(answer, dict):
         return []
-    names = sorted(answer, key=lambda name: not re.search("result|web|organic|items", name))
+    usual = [name for name in _USUAL_NAMES if isinstance(answer.get(name), list | dict)]
+    names = usual or sorted(
+        answer, key=lambda name: ("shopping" in name, not re.search("(?i)result|web|organic", name))
+    )
     return next(filter(None, (_hits(answer[name]) for name in names)), [])
 
 # %% ../../nbs/tools/search.ipynb #39537870
@@ -49,11 +55,15 @@ def _ask(settings: Tools, template: str, query: str) -> list[str]:
     url = template.replace("{query}", quote(query, safe="", errors="replace"))
     headers = {"Accept": "application/json"} | ({settings.search_key_header: bearer + key} if key else {})
     try:
-        hits = _hits(json.loads(fetch(url, own, headers).body))
+        answer = json.loads(fetch_from_api(url, own, headers).body)
+        hits = _hits(answer)
     except ToolError as error:
         raise ToolDown(f"The search API at tools.search_url fails. {error}") from None
     except (ValueError, RecursionError):
         raise ToolDown("The search API at tools.search_url does not answer with JSON.") from None
+    error = answer.get("error") if isinstance(answer, dict) else None
+    if error and not hits and "results" not in str(error):  # some call it an error to have no results
+        raise ToolDown("The search API at tools.search_url answers with an error.")
     return [f"{title} ({address}): {text}" for title, address, text in hits]
 
 # %% ../../nbs/tools/search.ipynb #262672ad
