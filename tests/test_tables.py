@@ -1,5 +1,7 @@
 """The table reader and the Table environment, on real files and on files written by peer libraries."""
 
+import csv
+import io
 import json
 import os
 import subprocess
@@ -124,6 +126,18 @@ def test_any_text_is_read_or_refused_by_name(tmp_path_factory, text, suffix):
             assert str(path) in str(error)
 
 
+CELLS = st.lists(st.sampled_from(['"', ",", ";", "|", "\t", "\n", " ", "x"]), max_size=5).map("".join)
+
+
+@given(st.lists(st.tuples(CELLS, CELLS, CELLS), min_size=1, max_size=5), st.sampled_from(",;"))
+def test_a_valid_csv_is_never_blamed_on_a_quote(tmp_path_factory, rows, delimiter):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows(rows)
+    (path := tmp_path_factory.mktemp("valid") / "a.csv").write_text(text.getvalue())
+    with pytest.raises(InputError, match=r"has no question column|is empty"):
+        read_tasks(path)
+
+
 HUB_SCRIPT = """
 import json, sys
 from clagent.core.errors import InputError
@@ -187,13 +201,6 @@ def test_duplicates_share_a_split_and_clashes_are_reported(tmp_path):
     with pytest.warns(ClagentWarning, match="row 62 repeats the question of .*row 2 with another answer"):
         env = make_env(str(path))
     assert len({(env.identify(seed), env.split(seed)) for seed in range(env.size)}) == 30
-
-
-def test_a_passage_that_is_left_out_is_reported(tmp_path):
-    (path := tmp_path / "a.csv").write_text("passage,question,answer\nAnn ran.,Who ran?,Ann")
-    with pytest.warns(ClagentWarning, match="'passage' is not shown"):
-        make_env(str(path))
-    assert make_env(str(path), question=["passage", "question"]).reset(0)[0] == "Ann ran.\nWho ran?"
 
 
 @pytest.fixture(scope="module")

@@ -18,8 +18,9 @@ from ..core.records import Conversation
 from ..core.registry import Registry
 from ..envs.answers import normalised
 from ..envs.base import Env, Split
-from ..envs.questions import assign_splits, read_tasks
+from ..envs.questions import read_tasks
 from ..envs.registry import register_env
+from ..envs.splits import assign_splits
 
 if TYPE_CHECKING:
     from clagent.agents.puppet import Puppet
@@ -44,13 +45,13 @@ _Factory = Callable[[Any], Any]
 AGENTS = Registry[_Factory]("agent")
 
 
-def _splits(tag: str, tasks: Sequence[_Task]) -> list[Split]:
+def _splits(tag: str, tasks: Sequence[_Task]) -> list[Split | None]:
     if not tasks or not all(isinstance(task, Mapping) and isinstance(task.get("question"), str) for task in tasks):
         raise InputError(f"The tasks of {tag} have to be a table's path, or a list of dictionaries with a 'question'.")
     named = {task["question"]: task["split"] for task in tasks if "split" in task}
     dealt = assign_splits([task["question"] for task in tasks])
     splits = [named.get(task["question"], split) for task, split in zip(tasks, dealt, strict=True)]
-    if stray := [split for split in splits if split not in ("train", "val", "test")]:
+    if stray := [split for split in named.values() if split not in ("train", "val", "test")]:
         raise InputError(f"A task of {tag} has the split {stray[0]!r}. It has to be train, val or test.")
     return splits
 
@@ -63,7 +64,7 @@ def _matches(task: _Task, answer: str) -> float:
 class _Spec:
     factory: _Factory
     tasks: Sequence[_Task]
-    splits: Sequence[Split]
+    splits: Sequence[Split | None]
     reward: Callable[[_Task, str], float]
     solve: Callable[[_Task], Sequence[str]] | None
     choices: Callable[[_Task, int], Sequence[str]] | None
@@ -78,7 +79,10 @@ class _AgentEnv(Env):
     def identify(self, seed: int) -> str:
         return str(self.spec.tasks[seed % len(self.spec.tasks)]["question"])
 
-    def split(self, seed: int) -> Split:
+    def questions_of(self, seed: int) -> list[str]:
+        return [self.identify(seed)]
+
+    def split(self, seed: int) -> Split | None:
         return self.spec.splits[seed % len(self.spec.tasks)]
 
     def reset(self, seed: int | None = None) -> tuple[str, dict[str, Any]]:

@@ -6,9 +6,10 @@
 __all__ = ['existing_file', 'read_text', 'write_text']
 
 # %% ../../nbs/core/files.ipynb #889049ee
-import codecs
 import os
 from pathlib import Path
+
+import chardet
 
 from .errors import InputError
 
@@ -25,34 +26,29 @@ def existing_file(path: str | Path, max_bytes: int) -> Path:
     return path
 
 # %% ../../nbs/core/files.ipynb #216bd730
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+def _check_not_mixed(data: bytes, path: str | Path) -> None:
+    try:
+        data.decode()
+    except UnicodeDecodeError as error:
+        sound = data.decode(errors="ignore")
+        if len(sound) - len(sound.encode("ascii", "ignore")) >= len(data) - len(sound.encode()):
+            line = data.count(b"\n", 0, error.start) + 1
+            raise InputError(
+                f"{path}, line {line}: this is not UTF-8, and other lines are. Save it as UTF-8."
+            ) from None
 
 
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    even, odd = data[:4096:2].count(0), data[1:4096:2].count(0)
-    if max(even, odd) > len(data[:4096]) / 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "cp1252" if not data.isascii() and data.decode("utf-8", "ignore").isascii() else "utf-8"
-
-# %% ../../nbs/core/files.ipynb #39b368b9
 def read_text(path: str | Path, max_bytes: int) -> str:
     "The text of a user's file, with `\\n` for every line end."
     data = existing_file(path, max_bytes).read_bytes()
-    encoding = _encoding(data)
+    _check_not_mixed(data, path)
+    found = chardet.detect(
+        data, max_bytes=len(data) + 1, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True
+    )
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not {encoding} text. Save the file as UTF-8.") from None
+        text = data.decode(found["encoding"] or "utf-8")  # it names none for a text with control characters
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not a text file, or is damaged. Save it as UTF-8.") from None
     if "\0" in text:
         raise InputError(f"{path} is not a text file: it holds zero bytes.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -10,7 +10,7 @@ __all__ = ['MAX_ROWS', 'MAX_COLUMNS', 'MAX_CELLS', 'MAX_CELL_CHARS', 'MAX_DEPTH'
 import datetime
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
@@ -32,6 +32,7 @@ class Grid:
     header: list[str] | None = None  # None if it is somewhere among the rows
     delimiter: str | None = None
     sheet: str | None = None
+    wrapper: dict[str, Any] = field(default_factory=dict)  # the other fields of the JSON object that holds the rows
 
 
 @dataclass(frozen=True)

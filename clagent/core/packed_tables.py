@@ -150,7 +150,10 @@ def hub_grid(source: str, max_bytes: int) -> Grid:
     within(source, data.data.nbytes, max_bytes, "bytes once unpacked")
     classes = [getattr(data.features[name], "names", None) for name in data.column_names]
     rows = (
-        [dict(enumerate(names)).get(cell) if names else cell for cell, names in zip(row, classes, strict=True)]
+        [
+            dict(enumerate(["-", *names], -1)).get(cell) if names else cell
+            for cell, names in zip(row, classes, strict=True)
+        ]
         for row in _arrow_rows(data.data.table)
     )
     return Grid(source, enumerate(rows, 1), data.column_names)

@@ -133,17 +133,20 @@ def _object_grids(document: dict[str, Any], place: str) -> Iterator[Grid]:
     for name, value in lists.items():
         if value and all(isinstance(item, dict) for item in value):
             inner = _grid_of(list(enumerate(value, 1)), place if len(lists) == 1 else f"{place}#{name}")
-            yield Grid(inner.place, inner.rows, inner.header, sheet=name)
+            wrapper = {key: other for key, other in document.items() if key != name}
+            yield Grid(inner.place, inner.rows, inner.header, sheet=name, wrapper=wrapper)
     if len(lists) == len(values) and len({len(value) for value in values}) == 1:
         yield Grid(place, enumerate(map(list, zip(*values, strict=True)), 1), names)
     yield Grid(place, [(1, values)], names)
 
 
-def json_grids(text: str, place: str) -> Iterator[Grid]:
+def json_grids(text: str, place: str, lines: bool = False) -> Iterator[Grid]:
     "The tables that JSON or JSON Lines `text` may be."
     items = list(islice(json_values(text, place), MAX_ROWS + 1))
     document = items[0][1] if len(items) == 1 else None
     if isinstance(document, dict):
+        if lines:
+            yield _grid_of(items, place)
         yield from _object_grids(document, place)
     else:
         yield _grid_of(list(enumerate(document, 1)) if isinstance(document, list) else items, place)

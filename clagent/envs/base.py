@@ -74,8 +74,12 @@ class Env:
         "What makes the problem of `seed` itself. Two seeds with one first observation have to agree. May reset."
         return self.reset(seed)[0]
 
-    def split(self, seed: int) -> Split:
-        "Whether the problem of `seed` is for training, validation or testing. May reset."
+    def questions_of(self, seed: int) -> list[str]:
+        "The questions that the problem of `seed` asks, if it is in words. No task trains on a twin of a test question."
+        return []
+
+    def split(self, seed: int) -> Split | None:
+        "Whether the problem of `seed` is for training, validation or testing, or None for none of them. May reset."
         return split_by_key(self.identify(seed))
 
     def render(self) -> str:

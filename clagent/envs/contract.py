@@ -123,8 +123,9 @@ def _keeps_splits_apart(make: Make) -> None:
         first = probe.reset(seed), probe.env.instruction
         identity, split = probe.call("identify", seed), probe.call("split", seed)
         expect(isinstance(identity, str), f"identify has to return text, not {type(identity).__name__}.")
-        expect(split in ("train", "val", "test"), f"split has to return train, val or test, not {short(split)}.")
-        earlier, its = splits.setdefault(first, (seed, split))
+        known = split in ("train", "val", "test", None)
+        expect(known, f"split has to return train, val, test or None, not {short(split)}.")
+        earlier, its = splits.setdefault(first, (seed, split)) if split else (seed, split)
         expect(its == split, f"Seeds {earlier} and {seed} start alike, but one is in {its} and the other in {split}.")
         problems.add(identity)
     if len(problems) < (2 if probe.env.blocking else 20):

@@ -18,8 +18,8 @@ from ..core.cache import file_version
 from ..core.errors import InputError
 from ..core.schema import Settings
 from .base import Env, Split
-from .questions import assign_splits
 from .registry import register_env
+from .splits import assign_splits
 
 if TYPE_CHECKING:
     from clagent.rdf.questions import Question
@@ -54,15 +54,18 @@ def _built_in(graph: "StaticGraph", hops: int) -> list["Question"]:
 
 
 @lru_cache(maxsize=8)
-def _problems(settings: _Settings, graph: "StaticGraph", *_versions: object) -> list[tuple["Question", Split]]:
+def _problems(settings: _Settings, graph: "StaticGraph", *_versions: object) -> list[tuple["Question", Split | None]]:
     from clagent.rdf.linking import link
     from clagent.rdf.questions import read_questions
 
     own = read_questions(settings.path) if settings.path else _built_in(graph, settings.hops)
     tests = {question.text: question for question in (read_questions(settings.test_path) if settings.test_path else [])}
     own = [question for question in own if question.text not in tests]
-    splits = assign_splits([question.text for question in own], test=not tests)
-    found: list[tuple[Question, Split]] = [*zip(own, splits, strict=True), *((one, "test") for one in tests.values())]
+    splits = assign_splits([question.text for question in own], list(tests))
+    found: list[tuple[Question, Split | None]] = [
+        *zip(own, splits, strict=True),
+        *((one, "test") for one in tests.values()),
+    ]
     if not (found := [one for one in found if any(map(graph.steps_at, link(graph, one[0].text).topics))]):
         raise InputError(f"No question of {settings.path or 'this length'} names a node of {settings.graph}.")
     return found
@@ -89,7 +92,10 @@ class _GraphWalk(Env):
     def identify(self, seed: int) -> str:
         return self._problems[seed % len(self._problems)][0].text
 
-    def split(self, seed: int) -> Split:
+    def questions_of(self, seed: int) -> list[str]:
+        return [self.identify(seed)]
+
+    def split(self, seed: int) -> Split | None:
         return self._problems[seed % len(self._problems)][1]
 
     def reset(self, seed: int | None = None) -> tuple[str, dict[str, Any]]:

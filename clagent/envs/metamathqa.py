@@ -19,8 +19,8 @@ from ..core.tables import Table, read_table
 from .answers import normalised
 from .base import Env, Split
 from .math_judge import MAX_ANSWER_CHARS, math_answer, same_math
-from .questions import assign_splits
 from .registry import register_env
+from .splits import assign_splits
 
 # %% ../../nbs/envs/metamathqa.ipynb #864da3e8
 class MetaMathQAConfig(Settings):
@@ -49,7 +49,7 @@ def _families(links: list[tuple[str, str]]) -> list[str]:
 class _Problem(NamedTuple):
     question: str
     gold: str
-    split: Split
+    split: Split | None
 
 
 def _parts(row: dict[str, Any]) -> tuple[str, str, str] | None:
@@ -114,7 +114,10 @@ class MetaMathQA(Env):
     def identify(self, seed: int) -> str:
         return normalised(self._problems[seed % len(self._problems)].question)
 
-    def split(self, seed: int) -> Split:
+    def questions_of(self, seed: int) -> list[str]:
+        return [self.identify(seed)]
+
+    def split(self, seed: int) -> Split | None:
         return self._problems[seed % len(self._problems)].split
 
     def render(self) -> str:

@@ -17,7 +17,8 @@ from ..core.documents import read_document
 from ..core.errors import ClagentWarning, InputError
 from ..core.grids import within
 from ..core.tables import read_table
-from .questions import question_table, questions
+from .columns import question_table
+from .questions import questions
 
 # %% ../../nbs/envs/passages.ipynb #554e98fb
 class Passage(NamedTuple):
@@ -130,4 +131,6 @@ def documents(source: str) -> list[Passage]:
 
 
 def plain_questions(path: str) -> list[Objective]:
-    return [Objective(text, answers, (text,), text) for text, answers in questions(question_table(path, None, None))]
+    "The questions of a table, without their passages, which have to be searched for."
+    rows = [row._replace(context="") for row in questions(question_table(path, None, None)) if row.answers]
+    return [Objective(row.text, row.answers, (row.stem,), row.stem) for row in rows]

@@ -21,9 +21,9 @@ from ..core.errors import InputError
 from ..core.schema import Settings
 from .base import Env, Split, split_by_key
 from .passages import TRAITS, Objective, Passage, documents, generated, multi_hop, plain_questions
-from .questions import assign_splits
 from .registry import register_env
 from .retrieval import Bm25, Dense
+from .splits import assign_splits
 
 # %% ../../nbs/envs/search_qa.ipynb #91646c10
 _SPACES = str.maketrans(dict.fromkeys(string.punctuation + "‘’“”", " "))
@@ -78,7 +78,8 @@ def _collection(path: str | None, folder: str | None, embedder: str | None, *_ve
     dealt: dict[Split, list[Objective]] = {"train": [], "val": [], "test": []}
     splits = assign_splits([own.key for own in objectives], exact=bool(path))  # 80 questions are then enough for 16
     for objective, split in zip(objectives, splits, strict=True):
-        dealt[split].append(objective)
+        if split:
+            dealt[split].append(objective)
     texts = list(map(str, passages))
     return _Collection(passages, Dense(texts, embedder) if embedder else Bm25(texts), dealt)
 
@@ -106,9 +107,15 @@ class _SearchQA(Env):
     def split(self, seed: int) -> Split:
         return split_by_key(str(seed))
 
+    def _objectives(self, seed: int) -> list[Objective]:
+        return random.Random(seed).sample(self._collection.objectives[split_by_key(str(seed))], self.config.objectives)
+
+    def questions_of(self, seed: int) -> list[str]:
+        return [objective.question for objective in self._objectives(seed)]
+
     def reset(self, seed: int | None = None) -> tuple[str, dict[str, Any]]:
         seed = self.rng.randrange(2**31) if seed is None else seed
-        self._asked = random.Random(seed).sample(self._collection.objectives[self.split(seed)], self.config.objectives)
+        self._asked = self._objectives(seed)
         self._searched: set[str] = set()
         self.max_actions = 1 + sum(max(len(own.searches), 3 if self.config.path else 1) for own in self._asked)
         self._shown = "; ".join(own.question.replace(";", ",").rstrip("?") + "?" for own in self._asked)

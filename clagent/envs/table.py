@@ -7,7 +7,6 @@ __all__ = ['TableConfig', 'TableEnv']
 
 # %% ../../nbs/envs/table.ipynb #2cee35db
 import re
-import statistics
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -19,10 +18,13 @@ from ..core.cache import cached
 from ..core.errors import ClagentWarning, InputError
 from ..core.schema import Settings
 from ..core.tables import Table
+from .answer_kinds import MAX_LABELS, detect_scoring, few, label_key, placeholders, quantity
 from .answers import f1, normalised, number, replied_number
 from .base import Env, Split
-from .questions import Question, assign_splits, question_table, questions
+from .columns import question_table
+from .questions import Question, questions
 from .registry import register_env
+from .splits import assign_splits
 
 # %% ../../nbs/envs/table.ipynb #8884982f
 class TableConfig(Settings):
@@ -33,41 +35,27 @@ class TableConfig(Settings):
     test_path: str | Path | None = None
     "The test questions. `path` then gives only training and validation questions."
     question: str | tuple[str, ...] | None = None
-    "The question's column, or several to join. By default it is found by its name."
+    "The columns to show, and no others. By default the question, with its passage and options."
     answer: str | None = None
     "The answer's column. By default it is found by its name."
     instruction: str | None = None
     "What the model is asked to do. A label set is listed after it."
     scoring: Literal["auto", "exact", "numeric", "f1", "label"] = "auto"
     "How a reply is compared with the answer."
-    labels: tuple[str, ...] | None = Field(None, min_length=2, max_length=1000)
+    labels: tuple[str, ...] | None = Field(None, min_length=2, max_length=MAX_LABELS)
     "The label set, in the order to show it. By default, the answers that occur."
     max_question_chars: int | None = Field(None, ge=1)
     "Cut longer questions to this length. If unset, a question over 20,000 characters is an error."
-
-# %% ../../nbs/envs/table.ipynb #f685dd9c
-def _detect(answers: list[str], column: str) -> str:
-    "The scoring that suits the `answers` of distinct questions."
-    counts = Counter(map(normalised, answers))
-    numeric = all(number(answer) is not None and not re.match(r"0\d", answer) for answer in counts)
-    few = 2 <= len(counts) <= 100 and max(map(len, counts)) <= 80
-    named = re.search("label|class|category|sentiment|intent|rating", column.casefold())
-    closed = len(answers) >= 2.5 * len(counts) and list(counts.values()).count(1) <= len(answers) / 20
-    if few and (len(counts) < len(answers) * 0.75 if named else closed and not numeric):
-        return "label"
-    if numeric:
-        return "numeric"
-    return "f1" if statistics.median(len(answer.split()) for answer in answers) > 4 else "exact"
 
 # %% ../../nbs/envs/table.ipynb #d249b099
 _Located = list[tuple[str, Question]]
 
 
-def _check_numbers(rows: _Located) -> None:
+def _check_numbers(rows: _Located, every: bool) -> None:
     answers = [(where, answer) for where, row in rows for answer in row.answers]
     comma = next((answer for _, answer in answers if re.search(r",(\d\d?|\d{4,})\b|\b0,", answer)), None)
     for where, answer in answers:
-        if number(answer) is None:
+        if every and number(answer) is None and quantity(answer) is None:
             raise InputError(f"{where}: the answer {answer[:80]!r} is not a number, and scoring is numeric.")
         if comma and re.fullmatch(r"\D*[1-9]\d{0,2}[.,]\d{3}\D*", answer):
             raise InputError(
@@ -77,18 +65,19 @@ def _check_numbers(rows: _Located) -> None:
 
 
 def _labels(rows: _Located, given: tuple[str, ...] | None) -> dict[str, str]:
-    "Each label under its normalised form."
-    spellings = Counter(answer for _, row in rows for answer in row.answers)
+    "Each label under its key."
+    spellings = Counter(answer for _, row in rows for answer in (*row.answers, *row.marks))
     labels: dict[str, str] = {}
-    for label in given or sorted(spellings, key=lambda label: (normalised(label), -spellings[label], label)):
-        labels.setdefault(normalised(label), label)
+    for label in given or sorted(spellings, key=lambda label: (label_key(label), -spellings[label], label)):
+        key = label_key(label)
+        labels.setdefault(key, label if given or key == normalised(label) else key)
     if given and (len(labels) < len(given) or "" in labels):
         raise InputError(f"labels has an empty or repeated entry: {list(given)}.")
     for where, row in rows:
-        if strays := [answer for answer in row.answers if normalised(answer) not in labels]:
+        if strays := [answer for answer in row.answers if label_key(answer) not in labels]:
             raise InputError(f"{where}: the answer {strays[0][:80]!r} is not among the labels {list(labels.values())}.")
-    if not 2 <= len(labels) <= 1000:
-        raise InputError(f"Label scoring needs 2 to 1,000 labels, and the answers have {len(labels):,}.")
+    if not 2 <= len(labels) <= MAX_LABELS:
+        raise InputError(f"Label scoring needs 2 to {MAX_LABELS:,} labels, and the answers have {len(labels):,}.")
     return labels
 
 # %% ../../nbs/envs/table.ipynb #ac91fd6b
@@ -97,66 +86,49 @@ def _located(table: Table, max_chars: int | None) -> _Located:
     for where, row in rows:
         if max_chars is None and len(row.text) > 20_000:
             raise InputError(f"{where}: the question is over 20,000 characters. Set max_question_chars to cut it.")
-    return [(where, row._replace(text=row.text[:max_chars])) for where, row in rows]
+    return [(where, row.cut(max_chars) if max_chars else row) for where, row in rows]
+
+
+def _split(rows: _Located, tests: _Located) -> tuple[_Located, list[str], list[Split | None]]:
+    "The `rows` that are not among the `tests`, and then those. With the text that each is split by, and its split."
+    keys = [normalised(row.stem) for _, row in rows + tests]
+    if len(set(keys)) < len({row.text for _, row in rows + tests}) / 2:
+        keys = [normalised(row.text) for _, row in rows + tests]
+    test_keys = keys[len(rows) :]
+    tested = set(test_keys)
+    kept = [index for index in range(len(rows)) if keys[index] not in tested]
+    keys = [keys[index] for index in kept]
+    splits = assign_splits(keys, test_keys)
+    splits += ["test"] * len(tests)
+    return [rows[index] for index in kept] + tests, keys + test_keys, splits
+
+# %% ../../nbs/envs/table.ipynb #73fd9a01
+def _without_placeholders(rows: _Located, config: TableConfig, column: str) -> _Located:
+    "`rows`, with no answers where there was only a placeholder."
+    missing = placeholders([row.answers[0] for _, row in rows if row.answers], column)
+    missing -= set(map(label_key, config.labels or ()))
+    rows = [
+        (where, row._replace(answers=()) if missing.issuperset(map(label_key, row.answers)) else row)
+        for where, row in rows
+    ]
+    if blank := [where for where, row in rows if not row.answers]:
+        warnings.warn(f"{blank[0]} has no answer. Such rows are left out: {len(blank):,}.", ClagentWarning, 2)
+    return rows
 
 
 def _distinct(rows: _Located) -> list[str]:
     "The answer to each distinct question. Warns if rows disagree on one."
     first: dict[str, tuple[str, Question]] = {}
     clashes = []
-    for where, row in rows:
+    for where, row in (pair for pair in rows if pair[1].answers):
         earlier, other = first.setdefault(normalised(row.text), (where, row))
-        if other is not row and normalised(row.answers[0]) not in map(normalised, other.answers):
+        if other is not row and label_key(row.answers[0]) not in map(label_key, other.answers):
             clashes.append(f"{where} repeats the question of {earlier} with another answer")
     if clashes:
         warnings.warn(f"{clashes[0]}. Such rows: {len(clashes):,}. No policy can win them all.", ClagentWarning, 2)
     return [row.answers[0] for _, row in first.values()]
 
-# %% ../../nbs/envs/table.ipynb #ff37f557
-class _Task(NamedTuple):
-    questions: list[Question]
-    splits: list[Split]
-    scoring: str
-    labels: dict[str, str]
-    commonest: str | None  # the label that most training questions have
-
-
-@cached(64)
-def _task(table: Table, test_table: Table | None, config: TableConfig) -> _Task:
-    tests = _located(test_table, config.max_question_chars) if test_table else []
-    tested = {normalised(row.text) for _, row in tests}
-    rows = [pair for pair in _located(table, config.max_question_chars) if normalised(pair[1].text) not in tested]
-    if not rows:
-        raise InputError(f"Every question of {table.source} is also in test_path, which leaves none to train on.")
-    splits = assign_splits([normalised(row.text) for _, row in rows], test=not tests)
-    rows, splits = rows + tests, splits + ["test"] * len(tests)
-    answers, scoring = _distinct(rows), str(config.scoring)
-    if scoring == "auto":
-        scoring = "label" if config.labels else _detect(answers, table.columns["answer"])
-    if config.labels and scoring != "label":
-        raise InputError(f"labels is set, so scoring has to be label or auto, not {scoring}.")
-    if scoring == "numeric":
-        _check_numbers(rows)
-    labels, asked = _labels(rows, config.labels) if scoring == "label" else {}, [row for _, row in rows]
-    trained = Counter(normalised(row.answers[0]) for row, split in zip(asked, splits, strict=True) if split == "train")
-    return _Task(
-        asked, splits, scoring, labels, max(labels.values(), key=lambda x: trained[normalised(x)], default=None)
-    )
-
 # %% ../../nbs/envs/table.ipynb #58de3ee6
-def _score(task: _Task, reply: str, answers: tuple[str, ...]) -> float | None:
-    "The reward of `reply`, or None if it is not an answer."
-    text = normalised(reply)
-    if text in map(normalised, answers):
-        return 1.0
-    if task.scoring == "numeric":
-        value = replied_number(reply)
-        return None if value is None else float(value in map(number, answers))
-    if not text or (task.labels and text not in task.labels):
-        return None
-    return max(f1(reply, answer) for answer in answers) if task.scoring == "f1" else 0.0
-
-
 _INSTRUCTIONS = {
     "exact": "Answer the question as briefly as you can.",
     "numeric": "Solve the problem. The answer is one number.",
@@ -164,7 +136,66 @@ _INSTRUCTIONS = {
     "label": "Choose the label that fits.",
 }
 
-# %% ../../nbs/envs/table.ipynb #a5d7c3f9
+
+class _Task(NamedTuple):
+    questions: list[Question]
+    keys: list[str]  # what each is split by
+    splits: list[Split | None]
+    scoring: str
+    instruction: str
+    labels: dict[str, str]
+    commonest: str | None  # the label that most training questions have
+    only_numbers: bool  # the user says so, and then 007 is one too
+
+
+def _scoring(rows: _Located, answers: list[str], config: TableConfig, column: str) -> str:
+    if config.labels and config.scoring not in ("auto", "label"):
+        raise InputError(f"labels is set, so scoring has to be label or auto, not {config.scoring}.")
+    if config.scoring != "auto":
+        return config.scoring
+    marked = few(sum(not row.marks for _, row in rows), len(rows))
+    return "label" if config.labels or marked else detect_scoring(answers, column)
+
+
+@cached(64)
+def _task(table: Table, test_table: Table | None, config: TableConfig) -> _Task:
+    column = table.columns["answer"]
+    tests = _located(test_table, config.max_question_chars) if test_table else []
+    rows, keys, splits = _split(_located(table, config.max_question_chars), tests)
+    if tests and "train" not in splits:
+        raise InputError(f"Every question of {table.source} is also in test_path, which leaves none to train on.")
+    rows = _without_placeholders(rows, config, column)
+    asked = [row for _, row in rows]
+    splits = [split if row.answers else None for row, split in zip(asked, splits, strict=True)]
+    answers = _distinct(rows)
+    scoring = _scoring(rows, answers, config, column)
+    instruction = _INSTRUCTIONS[scoring]
+    if scoring == "numeric":
+        _check_numbers(rows, every=config.scoring == "numeric")
+        if config.scoring == "auto" and not few([quantity(answer) for answer in answers].count(None), len(answers)):
+            instruction = _INSTRUCTIONS["exact"]
+    labels = _labels(rows, config.labels) if scoring == "label" else {}
+    trained = Counter(label_key(row.answers[0]) for row, split in zip(asked, splits, strict=True) if split == "train")
+    commonest = max(labels.values(), key=lambda label: trained[label_key(label)], default=None)
+    return _Task(asked, keys, splits, scoring, instruction, labels, commonest, config.scoring == "numeric")
+
+# %% ../../nbs/envs/table.ipynb #5e912bf6
+def _score(task: _Task, reply: str, answers: tuple[str, ...]) -> float | None:
+    "The reward of `reply`, or None if it is not an answer."
+    if task.labels:
+        return float(label_key(reply) in map(label_key, answers)) if label_key(reply) in task.labels else None
+    if normalised(reply) in map(normalised, answers):
+        return 1.0
+    if task.scoring == "numeric":
+        read = number if task.only_numbers else quantity
+        if values := {quantity(answer) or read(answer) for answer in answers} - {None}:
+            value = replied_number(reply)
+            return None if value is None else float(value in values)
+    if not normalised(reply):
+        return None
+    return max((f1(reply, answer) for answer in answers), default=0.0) if task.scoring == "f1" else 0.0
+
+# %% ../../nbs/envs/table.ipynb #63412f1a
 @register_env("Table")
 class TableEnv(Env):
     "One question from a table, and one answer."
@@ -177,7 +208,7 @@ class TableEnv(Env):
         tests = None if config.test_path is None else question_table(config.test_path, config.question, config.answer)
         self._task = task = _task(table, tests, config)
         self.size, self.scoring = len(task.questions), task.scoring
-        self.instruction = _INSTRUCTIONS[task.scoring] if config.instruction is None else config.instruction
+        self.instruction = task.instruction if config.instruction is None else config.instruction
         if task.labels:
             mark = " | " if any("," in label for label in task.labels) else ", "
             self.instruction = f"{self.instruction}\nLabels: {mark.join(task.labels.values())}".strip()
@@ -199,9 +230,8 @@ class TableEnv(Env):
     def actions(self) -> list[str] | None:
         return list(self._task.labels.values()) or None
 
-    def solve(self) -> list[str]:
-        gold = self._question.answers[0]
-        return [self._task.labels.get(normalised(gold), gold)]
+    def solve(self) -> list[str] | None:
+        return [self._task.labels.get(label_key(gold), gold) for gold in self._question.answers[:1]] or None
 
     def heuristic(self) -> str | None:
         return self._task.commonest
@@ -209,7 +239,10 @@ class TableEnv(Env):
     def identify(self, seed: int) -> str:
         return normalised(self._task.questions[seed % len(self._task.questions)].text)
 
-    def split(self, seed: int) -> Split:
+    def questions_of(self, seed: int) -> list[str]:
+        return list(dict.fromkeys([self.identify(seed), self._task.keys[seed % len(self._task.keys)]]))
+
+    def split(self, seed: int) -> Split | None:
         return self._task.splits[seed % len(self._task.splits)]
 
     def render(self) -> str:

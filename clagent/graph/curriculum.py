@@ -15,7 +15,7 @@ from ..core.errors import InputError
 from ..core.graph_config import Kg
 from ..core.seeds import derive_seed
 from ..envs.base import Split
-from ..envs.questions import assign_splits
+from ..envs.splits import assign_splits
 from .programs import hops_of
 from .tool_questions import built_in_questions
 from ..memory.facts import Facts
@@ -37,8 +37,8 @@ def split_questions(graph: StaticGraph, kg: Kg) -> dict[Split, list[Question]]:
     tested = {question.text for question in tests}
     own = [question for question in given if question.text not in tested]
     dealt: dict[Split, list[Question]] = {"train": [], "val": [], "test": tests}
-    for question, split in zip(own, assign_splits([one.text for one in own], test=not tested), strict=True):
-        if split == "test" or not _is_held_out(graph, question, kg.held_out_wordings):
+    for question, split in zip(own, assign_splits([one.text for one in own], list(tested)), strict=True):
+        if split and (split == "test" or not _is_held_out(graph, question, kg.held_out_wordings)):
             dealt[split].append(question)
     if not all(dealt.values()):
         raise InputError(f"{len(own)} questions are too few to train, validate and test on. Five is the least.")

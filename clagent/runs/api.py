@@ -120,9 +120,11 @@ def _carry_out(run: RunFolder, progress: bool, **allowed: Any) -> Run:
 
 # %% ../../nbs/runs/api.ipynb #c24668f5
 def check_plan(plan: Plan) -> Plan:
-    "Check the trackers and the `resume_checkpoint` of `plan`. A run folder there becomes its last checkpoint."
+    "Check the trackers, tasks and `resume_checkpoint` of `plan`. A run folder there becomes its last checkpoint."
     config, stream = plan.config, plan.config.continual_learning
     check_trackers(config)
+    for tag in config.tasks:
+        plan.tasks[tag].check_trainable()
     if config.benchmark.name and config.benchmark.checkpoint:
         find_checkpoint(config.benchmark.checkpoint)
     if not stream.resume_checkpoint:

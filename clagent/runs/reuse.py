@@ -20,6 +20,7 @@ from ..core.config import Config
 from ..core.errors import ClagentWarning, InputError, RunError, printable, unknown
 from ..core.registry import load_plugins
 from ..core.schema import checked
+from ..envs.task import make_tasks, withhold_trained
 from ..eval.scores import random_score
 from .host import select_gpus
 from .layers import command_line_layer, merged
@@ -47,6 +48,9 @@ def stored_plan(stored: Config, layer: dict[str, Any]) -> tuple[Plan, list[str]]
     wanted = [*config.tasks, *(config.eval_tasks if "tasks" not in layer or "eval_tasks" in layer else [])]
     others = [tag for tag in dict.fromkeys(wanted) if tag not in stored.tasks]
     plan = make_plan(config.model_copy(update={"tasks": stored.tasks, "eval_tasks": others}))
+    if added := [plan.tasks[tag] for tag in others if tag not in stored.eval_tasks]:
+        original = make_tasks(config.model_copy(update={"tasks": stored.tasks, "eval_tasks": stored.eval_tasks}))
+        withhold_trained(added, [original[tag] for tag in stored.tasks])
     return plan, list(dict.fromkeys(wanted if "tasks" in layer else plan.columns))
 
 
