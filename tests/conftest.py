@@ -29,6 +29,7 @@ def isolated(tmp_path_factory):
         if folder := os.environ.get("CLAGENT_TEST_DATA"):
             patch.setenv("CLAGENT_TEST_DATA", str(Path(folder).absolute()))
         patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         home = tmp_path_factory.mktemp("cwd")
         (home.parent / "settings.ini").write_text("[clagent]\n")  # ends the search, wherever pytest's folders are
         patch.chdir(home)

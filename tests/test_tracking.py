@@ -29,7 +29,8 @@ def resumed(train, tmp_path_factory):
             patch.setenv(f"WANDB_{name}_DIR", str(home / name))
         try:
             with mock.patch.object(Agent, "train", interrupted), pytest.raises(KeyboardInterrupt):
-                train("method=olora", "trainer.logger=[wandb,tensorboard]", out=home / "run")
+                search = "tools.search_url='https://search.example/?q={query}&key=hunter2'"
+                train("method=olora", "trainer.logger=[wandb,tensorboard]", search, out=home / "run")
             assert clagent.load_run(home / "run").rows()[-1]["step"] == 3
             yield clagent.resume(home / "run")
         finally:
@@ -47,6 +48,11 @@ def records(path):
         if kind in (1, 4):
             yield Record.FromString(whole)
             whole = b""
+
+
+def test_wandb_gets_no_secret(resumed):
+    sent = b"".join(path.read_bytes() for path in resumed.folder.glob("wandb/offline-run-*/*.wandb"))
+    assert b"key=REDACTED" in sent and b"hunter2" not in sent
 
 
 def test_wandb_gets_each_row_once_under_the_name_of_its_stage(resumed):

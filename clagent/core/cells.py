@@ -20,18 +20,19 @@ _REGISTERS = re.compile(r"\bregister_(cl_method|env|memory|tool|agent)\b")
 _MARKED = re.compile(r"^#\s*\|\s*exporti?\s*$", re.MULTILINE)
 
 
-def _statements(source: str) -> list[ast.stmt]:
+def _python(source: str) -> str:
     try:
-        return ast.parse(source).body
+        ast.parse(source)
     except SyntaxError:
-        return ast.parse(re.sub(r"(?m)^([ \t]*)(\w+ *= *)?[%!].*", r"\1pass", source)).body
+        return re.sub(r"(?m)^([ \t]*)(\w+ *= *)?[%!].*", r"\1pass", source)
+    return source
 
 
 def _needed(source: str) -> list[ast.stmt]:
     if _MARKED.search(source):
-        return _statements(source)
+        return ast.parse(source).body
     try:
-        statements = _statements(source)
+        statements = ast.parse(source).body
     except SyntaxError:
         if _REGISTERS.search(source):
             raise
@@ -42,8 +43,8 @@ def _needed(source: str) -> list[ast.stmt]:
     return [each for n, each in enumerate(statements) if n <= last or each in imports]
 
 # %% ../../nbs/core/cells.ipynb #bf88cb60
-def plugin_cells(path: Path) -> Iterator[tuple[int, ast.Module]]:
-    "The number of each code cell of the notebook at `path`, and the part of it that a plug-in runs."
+def plugin_cells(path: Path) -> Iterator[tuple[int, str, ast.Module]]:
+    "The number of each code cell of the notebook at `path`, its Python, and the part of it that a plug-in runs."
     text = read_text(path, 1 << 28)
     try:
         cells = enumerate(json.loads(text)["cells"], 1)
@@ -51,8 +52,9 @@ def plugin_cells(path: Path) -> Iterator[tuple[int, ast.Module]]:
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"The plug-in {path} is not a notebook: {error!r}") from None
     for number, source in sources.items():
+        python = _python(source)
         try:
-            yield number, ast.Module(_needed(source), [])
+            yield number, python, ast.Module(_needed(python), [])
         except SyntaxError as error:
             raise InputError(
                 f"The plug-in {path} failed at line {error.lineno} of cell {number}: {error.msg}"

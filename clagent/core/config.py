@@ -339,7 +339,7 @@ class Config(Settings):
     plugins: list[str] = Field(default_factory=list)
     "Python files or notebooks that register environments, methods, memories, tools and agents."
     trust: bool = False
-    "Let a stored run that is resumed, scored or loaded execute the programs that its settings name."
+    "Let someone else's run reach the hosts, files and programs that it names, and `--dry-run` execute plug-ins."
     sampler: Literal["local", "vllm", "openai"] = "local"
     "What generates replies."
     learner: Literal["local", "fsdp", "verl"] = "local"

@@ -10,6 +10,7 @@ import hashlib
 import importlib
 import importlib.machinery
 import importlib.util
+import linecache
 import pkgutil
 import sys
 import traceback
@@ -19,6 +20,7 @@ from typing import Any, Generic, TypeVar
 
 from .cells import plugin_cells
 from .errors import InputError, unknown
+from .fingerprint import fingerprint
 
 # %% ../../nbs/core/registry.ipynb #3362db2c
 _T = TypeVar("_T")
@@ -30,12 +32,21 @@ class Registry(Generic[_T]):
     def __init__(self, kind: str, package: str | None = None) -> None:
         self.kind, self._package = kind, package
         self._entries: dict[str, _T] = {}
+        self._users: dict[str, _T] = {}
 
     def add(self, name: str, entry: _T) -> None:
         "Register `entry`. A name can be registered again, as happens when a notebook cell is run twice."
         if not isinstance(name, str) or not name:
             raise InputError(f"Register a {self.kind} under a name, such as 'mine', not under {name!r}.")
         self._entries[name] = entry
+        modules = (frame.f_globals for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>")
+        if not str(next(modules, {}).get("__package__")).startswith("clagent."):
+            self._users[name] = entry
+            fingerprint(entry)  # it takes the source and the data as they are now
+
+    def users_entries(self) -> dict[str, _T]:
+        "The entries that are not built in."
+        return {name: entry for name, entry in self._users.items() if self._entries.get(name) is entry}
 
     def names(self) -> list[str]:
         if self._package is not None:
@@ -84,7 +95,11 @@ def load_plugins(paths: Iterable[str]) -> None:
         parts: dict[str, Any] = {"": path.read_bytes()}  # by where each stands in the file
         if path.suffix == ".ipynb":
             spec = importlib.machinery.ModuleSpec(name, None)
-            parts = {f" of cell {number}": code for number, code in plugin_cells(path)}
+            parts = {}
+            for number, source, cell in plugin_cells(path):
+                parts[f" of cell {number}"] = cell
+                file = f"{path} of cell {number}"
+                linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # as IPython does
         if spec is None:
             raise InputError(f"The plug-in {path} is neither a .py file nor a notebook.")
         if str(path.parent) not in sys.path:

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from ..core.errors import InputError, RunError
 from ..core.files import existing_file, read_text
+from ..core.redaction import without_secrets
 from ..core.schema import Count, Weight
 from ..policy.adapters import Adapters, save_joined
 from ..policy.storage import save_tensors
@@ -74,7 +75,7 @@ def save_checkpoint(
         files = sorted(filter(Path.is_file, partial.rglob("*")))
         digests = {path.relative_to(partial).as_posix(): _digest(path) for path in files}
         layout = learner.policy.adapters.layout() if learner else {}
-        metadata = {"format": FORMAT, **layout, "loss": method.get_cl_loss_config()}
+        metadata = {"format": FORMAT, **layout, "loss": without_secrets(method.get_cl_loss_config())}
         (partial / "metadata.json").write_bytes(
             json.dumps({**metadata, **notes, "sha256": digests}, indent=1, default=repr).encode()
         )

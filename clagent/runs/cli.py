@@ -42,18 +42,28 @@ def _preset_first(words: list[str], usual: str = "quickstart") -> list[str]:
 
 def _run(args: argparse.Namespace) -> None:
     from clagent.core.registry import load_plugins
-    from clagent.runs.api import check_plan, prepare
+    from clagent.runs.api import allowed_config, check_plan, prepare
     from clagent.runs.compose import as_yaml, load_config
     from clagent.runs.idle import warn_of_idle
+    from clagent.runs.layers import command_line_layer
     from clagent.runs.plan import make_plan
+    from clagent.runs.trust import unnamed_code
 
     preset, *overrides = _preset_first(args.words)
     if not args.dry_run:
         run = prepare(preset, overrides, args.out)
         return _execute(run, run.config.plugins, args.json)
-    config = load_config(preset, overrides)
-    load_plugins(config.plugins)
-    warn_of_idle(check_plan(make_plan(config, ask_hub=False)), overrides)
+    config, layer = load_config(preset, overrides), command_line_layer(overrides)
+    code = [f"{key}={value}" for key, value in unnamed_code(config, layer).items() if key != "trust"]
+    if code and layer.get("trust") is not True:
+        _complain(
+            f"Only the keys and their values were checked, since the rest would execute {', '.join(code)}. "
+            "To allow that, add: trust=true"
+        )
+    else:
+        allowed = allowed_config(preset, overrides)
+        load_plugins(allowed.plugins)
+        warn_of_idle(check_plan(make_plan(allowed, ask_hub=False)), overrides)
     print(config.model_dump_json() if args.json else as_yaml(config).rstrip())
 
 
@@ -66,12 +76,12 @@ def _resume(args: argparse.Namespace) -> None:
     from clagent.runs.folder import RunFolder
     from clagent.runs.moving import move
     from clagent.runs.run import load_run
-    from clagent.runs.trust import check_trusted
+    from clagent.runs.trust import check_plugins
 
     plugins, settings = _settings(args.words)
     run = RunFolder(load_run(args.folder).folder)
     if not run.finished or settings:
-        check_trusted(run.config, settings | ({"plugins": plugins} if plugins else {}))
+        check_plugins(run, {"plugins": plugins} if plugins else {})
     move(run, settings)
     _execute(run, plugins, args.json, settings.get("trust") is True)
 

@@ -16,6 +16,8 @@ from typing import Any
 
 from scipy.special import stdtrit
 
+from ..core.redaction import redact
+from ..memory.context import MEMORIES
 from .saved import differing
 from .trials import Trial
 
@@ -30,6 +32,9 @@ def estimate(values: Iterable[float | None]) -> dict[str, Any]:
     return {"mean": mean, "low": mean - half, "high": mean + half, "n": n}
 
 # %% ../../nbs/runs/compare.ipynb #00ba3422
+_CONTEXTS = "full", "window", "current"  # the memories that keep nothing from one episode to the next
+
+
 @dataclass(eq=False)
 class Group:
     "The runs of one configuration, by seed."
@@ -42,22 +47,38 @@ class Group:
         return next(iter(self.trials.values()))
 
     @property
+    def method(self) -> str:
+        return str(self.first.results["method"])
+
+    @property
+    def memory(self) -> str:
+        return str(self.first.settings["memory"])
+
+    @property
     def is_baseline(self) -> bool:
-        return bool(self.first.results["method"] == "baseline" and self.first.settings.get("memory") != "replay")
+        return self.method == "baseline" and self.memory in _CONTEXTS
 
 
 def _test_of(trial: Trial, column: int) -> str:
     "All that decides which problems a column's score is of, and how they are answered."
     tag, results = trial.results["tasks"][column], trial.results
-    variant = {key: value for key, value in trial.settings.items() if key.startswith(f"custom_envs.{tag}.")}
+    prefixes = f"custom_envs.{tag}.", "model_path."
+    variant = {key: value for key, value in trial.settings.items() if key.startswith(prefixes)}
     parts = [trial.settings["model_path"], results["reply_mode"], tag, results["problems"][column], variant]
     return json.dumps(parts, sort_keys=True)
 
 
+def _is_version(key: str) -> bool:
+    return key.endswith((".sha256", ".code"))
+
+
 def _label(groups: Sequence[Group]) -> None:
     for group in groups:
-        method, settings = group.first.results["method"], group.first.settings
-        keys = differing(*(other.first.settings for other in groups if other.first.results["method"] == method))
+        method = group.method
+        settings = {key: str(value)[:8] if _is_version(key) else value for key, value in group.first.settings.items()}
+        keys = differing(*(other.first.settings for other in groups if other.method == method))
+        if "memory" not in keys and (group.memory not in _CONTEXTS or len({other.memory for other in groups}) > 1):
+            keys = keys if group.memory == "full" else ["memory", *keys]
         ends = [key.rpartition(".")[2] for key in keys]
         names = [end if ends.count(end) == 1 else key for key, end in zip(keys, ends, strict=True)]
         group.label = " ".join(
@@ -68,33 +89,79 @@ def _label(groups: Sequence[Group]) -> None:
 def _grouped(trials: Sequence[Trial]) -> tuple[list[list[Group]], list[str]]:
     "The groups of each comparison, and a note on each run that repeats another."
     found, notes = dict[str, dict[str, Group]](), []
-    for trial in trials:
+    for trial in sorted(trials, key=lambda trial: trial.is_branch):
         test = json.dumps([trial.stream, [_test_of(trial, j) for j in range(len(trial.results["tasks"]))]])
         group = found.setdefault(test, {}).setdefault(json.dumps(trial.settings, sort_keys=True), Group({}))
         if (twin := group.trials.setdefault(trial.seed, trial)) is not trial:
-            notes.append(f"{trial.folder.name} is left out: it has the settings and seed of {twin.folder.name}.")
+            cause = "shares its first steps with" if trial.is_branch else "has the settings and seed of"
+            notes.append(f"{trial.folder.name} is left out: it {cause} {twin.folder.name}.")
     comparisons = [list(groups.values()) for groups in found.values()]
     for groups in comparisons:
         _label(groups)
         groups.sort(key=lambda group: (not group.is_baseline, group.label))
     return sorted(comparisons, key=lambda groups: -len(groups[0].first.stream)), notes
 
-# %% ../../nbs/runs/compare.ipynb #567016af
-def _nearest(group: Group, others: Iterable[Group]) -> Group | None:
-    def distance(other: Group) -> tuple[bool, int]:
-        return not other.is_baseline, len(differing(group.first.settings, other.first.settings))
+# %% ../../nbs/runs/compare.ipynb #960b0cfb
+def _version_notes(trials: Sequence[Trial]) -> Iterator[str]:
+    "Say why runs that were asked for alike are kept apart."
+    runs: dict[tuple[str, str], dict[str, str]] = {}  # for each thing that was asked for, a run of each version
+    for trial in trials:
+        for key in filter(_is_version, trial.settings):
+            setting = key.rpartition(".")[0]
+            asked = trial.settings.get(setting, trial.settings.get(f"{setting}.name"))
+            runs.setdefault((setting, str(asked)), {}).setdefault(trial.settings[key], trial.folder.name)
+    for (setting, _), names in runs.items():
+        if len(names) > 1:
+            yield f"{', '.join(names.values())} read different versions of {setting}, which are not pooled."
+    if runs and any("inputs" not in trial.results for trial in trials):
+        yield "Runs of clagent 0.1.0 did not record their files and code, and are not pooled with runs that did."
 
-    return min(others, key=distance, default=None)
+# %% ../../nbs/runs/compare.ipynb #1e183676
+_METHOD = "continual_learning.method."
+_MEMORY_SECTIONS = {"experience_replay": "replay"}  # the others are named after their memory
+
+
+def _confounds(group: Group, baseline: Group) -> list[str]:
+    "The settings in which `group` differs from `baseline`, other than the one thing that is compared."
+    of_memory = baseline.memory in _CONTEXTS and group.method in (baseline.method, "frozen")
+    in_use = baseline.memory.split("+")
+
+    def is_compared(key: str) -> bool:
+        section = key.partition(".")[0]
+        if (memory := _MEMORY_SECTIONS.get(section, section)) in MEMORIES.names():
+            return memory not in in_use
+        if section == "memory" or key == "agent_proxy.max_context_window":
+            return of_memory or (section != "memory" and baseline.memory != "window")
+        return key.startswith(_METHOD) and group.method != baseline.method
+
+    return [key for key in differing(group.first.settings, baseline.first.settings) if not is_compared(key)]
+
+
+def _preference(baseline: Group) -> int:
+    return [*_CONTEXTS, baseline.memory].index(baseline.memory)
+
+# %% ../../nbs/runs/compare.ipynb #a805fba4
+def _alone(group: Group, singles: Sequence[Group]) -> list[dict[Group, list[str]]]:
+    "For each stage, the single-task groups of its task, each with its confounds. The baseline's come first."
+    trial, stages = group.first, []
+    if len(trial.stream) < 2 or not trial.results.get("sequential", True):
+        return []
+    for j, (start, end) in enumerate(pairwise([0, *trial.results["stage_ends"]])):
+        found = {}
+        for single in sorted(singles, key=lambda single: (not single.is_baseline, _preference(single))):
+            if _test_of(single.first, 0) == _test_of(trial, j) and single.method in ("baseline", group.method):
+                of_stream = "custom_envs.", "generated_stream.", "stage_ends"
+                found[single] = [key for key in _confounds(group, single) if not key.startswith(of_stream)]
+                if single.first.results["stage_ends"] != [end - start]:
+                    found[single].append("steps_per_task")
+        stages.append(found)
+    return stages
 
 
 def _references(group: Group, singles: Sequence[Group]) -> list[Group]:
     "The single-task group of each stage, or nothing if one is missing."
-    trial = group.first
-    if len(trial.stream) < 2 or not trial.results.get("sequential", True):
-        return []
-    tests = [_test_of(trial, j) for j in range(len(trial.stream))]
-    found = [_nearest(group, (one for one in singles if _test_of(one.first, 0) == test)) for test in tests]
-    return [one for one in found if one] if all(found) else []
+    found = [[single for single, confounds in stage.items() if not confounds] for stage in _alone(group, singles)]
+    return [fitting[0] for fitting in found] if all(found) else []
 
 
 def _measures(trial: Trial, references: Sequence[Group]) -> dict[str, float | None]:
@@ -109,18 +176,27 @@ COSTS = "episodes", "tokens", "seconds", "stored_bytes"
 _Measured = dict[Group, dict[int, dict[str, float | None]]]
 
 
+def _baselines(group: Group, groups: Iterable[Group]) -> dict[Group, list[str]]:
+    "The groups that `group` might be measured against, each with its confounds. One with its own memory comes first."
+    others = [other for other in groups if other.method == "baseline" and other.trials.keys() & group.trials.keys()]
+    if group.method == "baseline":
+        others = [other for other in others if _preference(other) < _preference(group)]
+    others.sort(key=lambda other: (other.memory != group.memory, _preference(other)))
+    return {other: _confounds(group, other) for other in others}
+
+
 def _difference(group: Group, measured: _Measured) -> dict[str, Any] | None:
-    baselines = (other for other in measured if other.is_baseline and other.trials.keys() & group.trials.keys())
-    if group.is_baseline or (baseline := _nearest(group, baselines)) is None:
+    baseline = next((other for other, confounds in _baselines(group, measured).items() if not confounds), None)
+    if baseline is None:
         return None
     seeds = sorted(group.trials.keys() & baseline.trials.keys())
     pairs = [(measured[group][seed], measured[baseline][seed]) for seed in seeds]
 
-    def gap(own: float | None, other: float | None) -> float | None:
-        return None if own is None or other is None else own - other
+    def gap(score: float | None, base: float | None) -> float | None:
+        return None if score is None or base is None else score - base
 
     names = [name for name in pairs[0][0] if name not in COSTS]
-    gaps = {name: estimate(gap(own[name], other[name]) for own, other in pairs) for name in names}
+    gaps = {name: estimate(gap(scores[name], base[name]) for scores, base in pairs) for name in names}
     return {"baseline": baseline.label, "seeds": seeds, "measures": gaps}
 
 
@@ -129,13 +205,23 @@ def _cautions(measured: _Measured, singles: Sequence[Group]) -> Iterator[str]:
     if len(set(budgets.values())) > 1:
         yield "Unequal budgets. Training episodes: " + "; ".join(f"{k} {n:,.0f}" for k, n in budgets.items()) + "."
     keys = differing(*(group.first.settings for group in measured))
-    if keys := [key for key in keys if not key.startswith("continual_learning.method.")]:
+    if keys := [key for key in keys if not key.startswith(_METHOD)]:
         yield f"Besides the method, these groups differ in {', '.join(keys)}."
     for group in measured:
-        lengths = [end - start for start, end in pairwise([0, *group.first.results["stage_ends"]])]
-        alone = [reference.first.results["stage_ends"][0] for reference in _references(group, singles)]
-        if alone and alone != lengths:
-            yield f"Unequal budgets. The stages of {group.label} have {lengths} steps, and its references {alone}."
+        if (baselines := _baselines(group, measured)) and all(baselines.values()):
+            nearest, confounds = min(baselines.items(), key=lambda item: len(item[1]))
+            yield f"{group.label} is not paired with {nearest.label}: they also differ in {', '.join(confounds)}."
+        if (stages := _alone(group, singles)) and all(stages) and not _references(group, singles):
+            names = ", ".join(dict.fromkeys(key for stage in stages for key in min(stage.values(), key=len)))
+            yield f"{group.label} has no plasticity: the runs on single tasks also differ in {names}."
+
+
+def _warnings(groups: Sequence[Group]) -> Iterator[str]:
+    "Each warning that a run kept, once, with the runs that gave it."
+    trials = [trial for group in groups for trial in group.trials.values()]
+    for text in dict.fromkeys(text for trial in trials for text in trial.results["warnings"]):
+        names = [trial.folder.name for trial in trials if text in trial.results["warnings"]]
+        yield f"Warning from {'every run' if len(names) == len(trials) > 1 else ', '.join(names)}: {redact(text)}"
 
 # %% ../../nbs/runs/compare.ipynb #766adbd7
 @dataclass
@@ -165,7 +251,7 @@ def _summary(groups: Sequence[Group], singles: Sequence[Group]) -> dict[str, Any
     return test | {
         "problems": first.results["problems"],
         "groups": entries,
-        "cautions": [*_cautions(measured, singles)],
+        "cautions": [*_cautions(measured, singles), *_warnings(groups)],
     }
 
 
@@ -173,4 +259,4 @@ def compare(trials: Sequence[Trial]) -> tuple[list[Comparison], list[str]]:
     "The comparisons that `trials` allow, and a note on each run that is left out."
     comparisons, notes = _grouped(trials)
     singles = [group for groups in comparisons for group in groups if len(group.first.stream) == 1]
-    return [Comparison(groups, _summary(groups, singles)) for groups in comparisons], notes
+    return [Comparison(groups, _summary(groups, singles)) for groups in comparisons], [*notes, *_version_notes(trials)]

@@ -24,9 +24,10 @@ from ..core.files import write_text
 from ..core.json_lines import append_lines
 from ..core.records import Episode, Tokens
 from ..memory.journal import read_journal
-from .compose import as_yaml
+from .inputs import current_inputs
 from .plan import Plan
 from .run import FORMAT, RUN_LOCK, Run
+from .trust import remember
 
 # %% ../../nbs/runs/folder.ipynb #7e26e8e8
 class RunFolder(Run):
@@ -180,8 +181,9 @@ def create_run(plan: Plan, out: str | Path | None = None) -> RunFolder:
         with run.locked():
             check_free(run.folder)  # again, now that no other process can be doing the same
             run.make_missing()
-            write_text(run.folder / "config.yaml", as_yaml(plan.config))
-            run.replace(blank_results(plan))
+            inputs = current_inputs(plan.config)
+            write_text(run.folder / "config.yaml", remember(plan.config, inputs))
+            run.replace(blank_results(plan) | {"inputs": inputs})
     except OSError as error:
         raise InputError(f"The run folder cannot be made: {error}") from None
     return run

@@ -16,20 +16,18 @@ from typing import Any
 
 from ..core.config import Config
 from ..core.errors import ClagentWarning, InputError, printable
-from ..core.registry import load_plugins
-from ..core.schema import checked
 from ..graph.agent import GraphAgent
 from ..graph.curriculum import split_questions
 from ..graph.scoring import at_random, by_group, fixed_policies, means, sample_of, score_policy
 from ..graph.stages import sparql_stage, walk_stage
 from ..memory.facts import Facts
 from .checkpoint import load_checkpoint
-from .layers import command_line_layer, merged
+from .layers import command_line_layer
 from .plan import make_plan
-from .reuse import restored, stored_plan
+from .reuse import overridden, reopened, restored, stored_plan
 from .run import read_record
 from .saved import find_checkpoint
-from .trust import check_trusted, trust_of
+from .trust import trust_of
 
 # %% ../../nbs/runs/graph_agent.ipynb #50fcc5d5
 def attach_stage(agent: GraphAgent) -> None:
@@ -39,7 +37,7 @@ def attach_stage(agent: GraphAgent) -> None:
         return
     if kg.model:
         run, checkpoint = find_checkpoint(kg.model)
-        plan = stored_plan(run.config, trust_of(config))[0]
+        plan = stored_plan(run, trust_of(config))[0]
     else:
         plan, checkpoint = make_plan(config.model_copy(update={"kg": kg.model_copy(update={"train": False})})), None
     own = agent.started.enter_context(closing(restored(replace(plan, reply_mode="free"), checkpoint)[0]))
@@ -61,12 +59,14 @@ def from_checkpoint(config: Config, checkpoint: Path, folder: Path | None = None
 # %% ../../nbs/runs/graph_agent.ipynb #d92a7da1
 def load_graph_agent(folder: str | Path, overrides: Sequence[str] = (), *, keep: bool = True) -> GraphAgent:
     "The agent of a run folder or a checkpoint. Unless `keep` is off, a finished run's folder gets what it stores."
+    return _load(folder, overrides, keep, scoring=False)
+
+
+def _load(folder: str | Path, overrides: Sequence[str], keep: bool, scoring: bool) -> GraphAgent:
     (run, checkpoint), layer = find_checkpoint(folder), command_line_layer(overrides)
     if run.kind != "graph":
         raise InputError(f"{run.folder} is not a run of `clagent kg train`.")
-    check_trusted(run.config, layer)
-    config = checked(Config, merged(run.config.model_dump(), {"plugins": []}, layer))
-    load_plugins(config.plugins)
+    config = reopened(run, overridden(run, layer), layer, ("",) if scoring else ())
     agent, metadata = from_checkpoint(config, checkpoint)
     if metadata.get("graph") != agent.world.graph.digest:
         warnings.warn("The graph is not the one of training, so no stored fact is used or kept.", ClagentWarning, 2)
@@ -78,7 +78,7 @@ def load_graph_agent(folder: str | Path, overrides: Sequence[str] = (), *, keep:
 
 def evaluate_graph_agent(folder: str | Path, overrides: Sequence[str] = (), baselines: bool = False) -> dict[str, Any]:
     "Its scores on the test questions, beside a random policy's. `baselines` adds each fixed sequence of actions."
-    with closing(load_graph_agent(folder, overrides, keep=False)) as agent:
+    with closing(_load(folder, overrides, keep=False, scoring=True)) as agent:
         world, config = agent.world, agent.config
         questions = sample_of(split_questions(world.graph, config.kg)["test"], config.kg.test_limit)
         rows = {"random": score_policy(world, config, at_random(config.seed), sample_of(questions, 200))}

@@ -12,33 +12,44 @@ from typing import Any
 from ..core.config import Config
 from ..core.errors import InputError
 from ..core.files import write_text
+from ..core.redaction import redacted
 from ..core.schema import checked
-from .compose import as_yaml
 from .folder import RunFolder
+from .inputs import check_unchanged, current_inputs, is_bound, pinned, recorded_inputs
 from .layers import merged
 from .plan import make_plan
 from .saved import checkpoints
+from .trust import check_reach, check_secrets, remember, with_secrets
 
 # %% ../../nbs/runs/moving.ipynb #38f3c20c
 _MOVABLE = "sampler", "learner", "endpoint", "vllm", "ray", "system", "micro_batch_tokens"
 
 
-def move(run: RunFolder, changes: Mapping[str, Any]) -> None:
-    "Make `changes` to the settings of an unfinished `run`."
-    changes = {key: value for key, value in changes.items() if key != "trust"}  # it is the user's, not the run's
+def move(run: RunFolder, layer: Mapping[str, Any]) -> None:
+    "Make `run` ready to be resumed, with the user's `layer` over its settings. Its plug-ins have to be loaded."
+    changes = {key: value for key, value in layer.items() if key != "trust"}  # it is the user's, not the run's
+    config = checked(Config, merged(with_secrets(run, run.config).model_dump(mode="json"), changes))
+    old, new = (redacted(each).model_dump(mode="json") for each in (run.config, config))
     judging = set(changes.get("benchmark") or ["none"]) <= {"judge_url", "judge_model", "concurrency"}
-    if fixed := [key for key in changes if key not in _MOVABLE and not (key == "benchmark" and judging)]:
+    moved = [key for key in changes if key in _MOVABLE or (key == "benchmark" and judging)]
+    if fixed := [key for key in changes if key not in moved and new[key] != old[key]]:
         raise InputError(f"A resumed run keeps its {fixed[0]}. Only plugins, {', '.join(_MOVABLE)} can be given.")
-    if not changes or (run.finished and not (run.kind == "benchmark" and "benchmark" in changes)):
+    if run.finished and not (run.kind == "benchmark" and judging):
         return
-    old = run.config.model_dump(mode="json")
-    config = checked(Config, merged(old, dict(changes)))
     if (config.sampler == "openai") != (old["sampler"] == "openai"):
         raise InputError("A run cannot move to or from sampler=openai.")
-    make_plan(config, ask_hub=False)
+    inputs = recorded_inputs(run)
+    located = pinned(config, inputs).model_copy(update={"plugins": []})
+    check_reach(run, located, layer, resuming=True)
+    check_secrets(config)
+    if is_bound(run):
+        check_unchanged(inputs, current_inputs(located), "start a new run")
+    if moved:
+        make_plan(located, ask_hub=False)
     with run.locked():
-        earlier = {"until_step": max(checkpoints(run), default=0)} | {key: old[key] for key in changes}
         if run.finished:  # another judge has to mark the answers
             run.record(status="interrupted")
-        run.record(earlier_settings=[*run.results.get("earlier_settings", []), earlier])
-        write_text(run.folder / "config.yaml", as_yaml(config))
+        if moved:
+            earlier = {"until_step": max(checkpoints(run), default=0)} | {key: old[key] for key in moved}
+            run.record(earlier_settings=[*run.results.get("earlier_settings", []), earlier])
+        write_text(run.folder / "config.yaml", remember(config, inputs))

@@ -25,7 +25,9 @@ from jupyter_client.manager import AsyncKernelManager
 
 from ..core.errors import InputError, RunError, printable
 from ..core.files import write_text
+from ..core.redaction import redact
 from .folder import RunFolder
+from .inputs import pinned, recorded_inputs
 from .progress import Progress
 from .run import NOTEBOOK_LOCK
 from .trust import approval
@@ -33,7 +35,7 @@ from .trust import approval
 # %% ../../nbs/runs/notebook.ipynb #d5be7e30
 class _Saver:
     def write(self, text: str, path: str) -> None:
-        write_text(Path(path), text.encode(errors="backslashreplace").decode())
+        write_text(Path(path), redact(text).encode(errors="backslashreplace").decode())
 
     def pretty_path(self, path: str) -> str:
         return path
@@ -59,7 +61,8 @@ def _papermill(run: RunFolder, allowed: dict[str, Any], kernels: list[AsyncKerne
             # With -P, ipykernel_launcher would drop a PYTHONPATH that is the working folder.
             command = [sys.executable, "-P", "-m", "ipykernel", "-f", "{connection_file}"]
             # A normal shutdown interrupts the kernel, which may log that as an error.
-            return KernelSpec(argv=[*command, "--log-level=CRITICAL"], language="python", env=approval(run.config))
+            variables = approval(pinned(run.config, recorded_inputs(run)))
+            return KernelSpec(argv=[*command, "--log-level=CRITICAL"], language="python", env=variables)
 
     logging.getLogger("papermill").setLevel(logging.ERROR)
     folder = run.folder.relative_to(Path.cwd()) if run.folder.is_relative_to(Path.cwd()) else run.folder
@@ -119,7 +122,7 @@ def _watch(run: RunFolder, allowed: dict[str, Any]) -> tuple[BaseException | Non
 
 
 def execute(run: RunFolder, plugins: Sequence[str] = (), trust: bool = False) -> None:
-    "Take `run`, whose own programs the user has allowed, to its end inside its notebook, or raise what stopped it."
+    "Take `run`, whose settings the user has allowed, to its end inside its notebook, or raise what stopped it."
     with run.locked(NOTEBOOK_LOCK):  # the kernel takes the run's own lock, once it has started
         with run.locked():
             run.make_missing()

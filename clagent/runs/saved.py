@@ -11,15 +11,18 @@ import os
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..core.config import Config
 from ..core.errors import ClagentWarning, InputError
 from ..core.files import write_text
+from ..core.redaction import redacted
 from .folder import RunFolder, blank_results
+from .inputs import Inputs, current_inputs, recorded_inputs, versions
 from .plan import Plan
-from .run import Run, load_run, read_record
+from .run import Run, blaming, load_run, read_record
 
 # %% ../../nbs/runs/saved.ipynb #c783249d
 _BOOKKEEPING = (
@@ -39,8 +42,8 @@ def _flat(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 
 def essentials(config: Config) -> dict[str, Any]:
-    "The settings that decide a run's results, by their dotted keys."
-    return {key: value for key, value in _flat(config.model_dump(mode="json")) if key not in _BOOKKEEPING}
+    "The settings that decide a run's results, by their dotted keys. Secrets are not among them."
+    return {key: value for key, value in _flat(redacted(config).model_dump(mode="json")) if key not in _BOOKKEEPING}
 
 
 def differing(*settings: Mapping[str, Any]) -> list[str]:
@@ -76,11 +79,15 @@ def find_checkpoint(name: str | Path) -> tuple[Run, Path]:
 _FIXED = "model_path", "lora.", "continual_learning.method.name", "es_manager.test.", "custom_envs."
 
 
-def check_branch(plan: Plan, name: str) -> Path:
-    "The checkpoint that `name` stands for, once it is known that `plan` can go on from it."
+def check_branch(plan: Plan, name: str, inputs: Inputs | None = None) -> tuple[Path, dict[str, Any]]:
+    "The checkpoint `name`, if `plan` can go on from it, and that run's value of each setting that differs."
     source, checkpoint = find_checkpoint(name)
     step, old, new = read_record(checkpoint / "metadata.json")["step"], source.results, blank_results(plan)
-    changed = differing(essentials(source.config), essentials(plan.config))
+    before, after = essentials(source.config), essentials(plan.config)
+    if "inputs" in source.results:
+        before |= versions(recorded_inputs(source))
+        after |= versions(current_inputs(plan.config) if inputs is None else inputs)
+    changed = differing(before, after)
     clashes = [key for key in changed if key.startswith(_FIXED)]
     clashes += [key for key in ("tasks", "reply_mode") if old[key] != new[key]]
     if [end for end in old["stage_ends"] if end <= step] != [end for end in new["stage_ends"] if end <= step]:
@@ -93,7 +100,7 @@ def check_branch(plan: Plan, name: str) -> Path:
     if changed:
         notice = f"Steps up to {step} come from {source.folder}, which had another {', '.join(changed)}."
         warnings.warn(notice, ClagentWarning, stacklevel=2)
-    return checkpoint
+    return checkpoint, {key: before.get(key) for key in changed}
 
 # %% ../../nbs/runs/saved.ipynb #ef592529
 def branch(plan: Plan, run: RunFolder) -> None:
@@ -101,12 +108,20 @@ def branch(plan: Plan, run: RunFolder) -> None:
     name = plan.config.continual_learning.resume_checkpoint
     if not name or checkpoints(run):
         return
-    source, checkpoint = find_checkpoint(check_branch(plan, name))
+    checkpoint, earlier = check_branch(replace(plan, config=run.config), name, recorded_inputs(run))
+    source = find_checkpoint(checkpoint)[0]
     step, partial = read_record(checkpoint / "metadata.json")["step"], run.folder / ".checkpoints.partial"
     write_text(run.folder / "metrics.jsonl", "".join(json.dumps(r) + "\n" for r in source.rows() if r["step"] <= step))
-    own = blank_results(plan).keys() - {"random", "heuristic"} | {"host", "earlier_hosts"}
+    own = blank_results(plan).keys() - {"random", "heuristic"} | {"host", "earlier_hosts", "earlier_settings", "inputs"}
     inherited = read_record(checkpoint / "metadata.json")["results"]
     run.record(**{key: value for key, value in inherited.items() if key not in own})
+    run.record(warnings=list(dict.fromkeys([*inherited["warnings"], *run.results["warnings"]])))
+    with blaming(source.folder / "results.json"):
+        branches = [each | {"step": min(each["step"], step)} for each in source.results.get("branches", [])]
+    if earlier:
+        branches.append({"step": step, "settings": earlier})
+    if branches:
+        run.record(branches=branches)
     for path in source.folder.glob("episodes/*.jsonl"):
         if (number := path.stem.rpartition("_")[2]).isdecimal() and int(number) <= step:
             shutil.copyfile(path, run.folder / "episodes" / path.name)

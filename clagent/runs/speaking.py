@@ -38,7 +38,7 @@ def open_agent(plan: Plan) -> "BaseAgent":
     layer = config.model_dump(include={"sampler", "endpoint", "vllm", "system"})
     layer["actor_rollout_ref"] = config.actor_rollout_ref.model_dump(include={"rollout"})
     layer |= trust_of(config)
-    return restored(replace(stored_plan(run.config, layer)[0], reply_mode="free"), checkpoint)[0]
+    return restored(replace(stored_plan(run, layer)[0], reply_mode="free"), checkpoint)[0]
 
 
 def strands_model(source: str | Path | None = None, overrides: Sequence[str] = ()) -> "StrandsModel":
@@ -49,7 +49,7 @@ def strands_model(source: str | Path | None = None, overrides: Sequence[str] = (
         overrides = [f"experience_replay.buffer_size={BUFFER_IN_USE}", *overrides]
     if source and any(Path(os.path.expanduser(source), name).exists() for name in ("results.json", "metadata.json")):
         run, checkpoint = find_checkpoint(source)
-        plan = stored_plan(run.config, command_line_layer(overrides))[0]
+        plan = stored_plan(run, command_line_layer(overrides))[0]
         named = "" if Path(source).expanduser().resolve() == run.folder.resolve() else f"_{checkpoint.name}"
         journal = run.folder / f"exchanges{named}.jsonl"
     else:

@@ -26,9 +26,11 @@ from hydra.errors import HydraException
 
 from ..core.config import Config
 from ..core.errors import InputError, RunError, printable
+from ..core.redaction import redact
 from .api import checked_plan
 from .folder import RunFolder, check_free, create_run
 from .host import free_gpus
+from .inputs import check_unchanged, current_inputs, is_bound, recorded_inputs
 from .notebook import SWEEP_PID, stop_requests
 from .plan import Plan
 from .run import Run
@@ -58,7 +60,7 @@ def _choices(word: str) -> list[str]:
 
 
 def _name(words: Sequence[str]) -> str:
-    pairs = (word.partition("=") for word in words)
+    pairs = (redact(word).partition("=") for word in words)
     name = "_".join(
         key.rpartition(".")[2] + "-" + re.sub(r"[^\w.-]+", "+", value).strip("+") for key, _, value in pairs
     )
@@ -113,6 +115,9 @@ def _places(plans: Sequence[tuple[str, Plan]], home: Path) -> dict[Path, Plan]:
             if str(folder).lower() in (str(taken).lower() for taken in places):  # a+b and a/b, or A and a
                 folder = home / f"{name}_{len(places)}"
             check_free(folder)
+        elif is_bound(run := Run(folder)):
+            advice = f"move {folder} away to have it done again, or name another folder with --out"
+            check_unchanged(recorded_inputs(run), current_inputs(plan.config), advice)
         places[folder] = plan
     return places
 
@@ -127,10 +132,11 @@ class _Job:
         if not (folder / "results.json").exists():
             system = plan.config.system.model_copy(update={"CUDA_VISIBLE_DEVICES": None} if gpu else {})
             create_run(replace(plan, config=plan.config.model_copy(update={"system": system})), folder)
+        words = ["trust=true"] if plan.config.trust else []
         plugins = ",".join(QuotedString(path, Quote.single).with_quotes() for path in plan.config.plugins)
         self.folder, self.stopped, variables = folder, False, approval(plan.config) | {SWEEP_PID: str(os.getpid())}
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "clagent", "resume", str(folder), f"plugins=[{plugins}]"],
+            [sys.executable, "-P", "-m", "clagent", "resume", str(folder), f"plugins=[{plugins}]", *words],
             env=os.environ | variables | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,

@@ -24,6 +24,7 @@ from pydantic import BaseModel, Field, StrictInt
 from ..core.config import Config
 from ..core.errors import ClagentWarning, InputError, RunError, require
 from ..core.files import read_text, write_text
+from ..core.redaction import redacted
 from .run import Run, blaming, check_form
 
 # %% ../../nbs/runs/tracking.ipynb #bacf13d1
@@ -94,7 +95,7 @@ class _WandB:
         self._open(_stage(self._results, self._sent["step"] + 1))
 
     def _open(self, stage: tuple[int, str]) -> None:
-        wandb, config = _wandb(), self._run.config
+        wandb, config = _wandb(), redacted(self._run.config)
         group = f"{self._sent['timestamp']}_{self._results.get('method', self._run.kind)}"
         private = {"x_disable_meta": True, "x_disable_stats": True, "x_save_requirements": False, "disable_git": True}
         try:

@@ -7,7 +7,7 @@ __all__ = ['GENERAL', 'Trial', 'find_trials', 'adapter_overlap']
 
 # %% ../../nbs/runs/trials.ipynb #2aa8d91c
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -18,7 +18,8 @@ from safetensors import SafetensorError, safe_open
 from scipy.linalg import orth
 
 from ..core.errors import InputError
-from .run import Run, load_run
+from .inputs import recorded_inputs, versions
+from .run import Run, blaming, load_run
 from .saved import checkpoints, essentials
 
 # %% ../../nbs/runs/trials.ipynb #42fb3b94
@@ -36,6 +37,7 @@ class Trial:
     results: dict[str, Any]
     rows: list[dict[str, Any]] = field(default_factory=list)
     checkpoint: Path | None = None
+    is_branch: bool = False  # whether it began from another run's checkpoint
 
     @property
     def stream(self) -> list[str]:
@@ -81,13 +83,35 @@ def _runs_in(folder: Path) -> Iterator[Run]:
             yield load_run(parent)
 
 
+def _deciding(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in _RESTATED and not key.startswith(_IGNORED)}
+
+
+def _past(run: Run, seed: int) -> tuple[int, list[str]]:
+    "The seed that `run` began with, and the settings that it had before each branch."
+    results, past = run.results, []
+    if "branches" not in results:  # clagent 0.1.0 kept no more of a branch than its warning
+        return seed, [f"{run.folder.name}: {text}" for text in results["warnings"] if text.startswith("Steps up to ")]
+    with blaming(run.folder / "results.json"):
+        for branch in reversed(results.get("branches", [])):
+            seed = int(branch["settings"].get("seed", seed))
+            if earlier := [f"{key}={value}" for key, value in _deciding(branch["settings"]).items()]:
+                past.insert(0, f"{' '.join(earlier)} until step {branch['step']}")
+    return seed, past
+
+
 def _trial(run: Run) -> Trial:
     config, results = run._first_config, run.results
-    settings = {k: v for k, v in essentials(config).items() if k not in _RESTATED and not k.startswith(_IGNORED)}
+    seed, past = _past(run, config.seed)
+    settings = _deciding(essentials(config)) | versions(recorded_inputs(run)) | {"stage_ends": results["stage_ends"]}
+    if past:
+        settings["branch"] = "; ".join(past)
     if len(results["success"]) <= len(results["stage_ends"]):
         raise InputError(f"{run.folder / 'results.json'} is damaged: it is complete, and lacks the test of a stage.")
     last = checkpoints(run).get(results["stage_ends"][-1])
-    return Trial(run.folder, config.seed, settings | {"stage_ends": results["stage_ends"]}, results, run.rows(), last)
+    return Trial(
+        run.folder, seed, settings, results, run.rows(), last, bool(config.continual_learning.resume_checkpoint)
+    )
 
 
 def find_trials(folders: Sequence[str | Path]) -> tuple[list[Trial], list[str]]:

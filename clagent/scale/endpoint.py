@@ -15,6 +15,7 @@ from unittest import mock
 
 from ..core.config import Endpoint
 from ..core.errors import InputError, RunError, require
+from ..core.redaction import redact
 
 # %% ../../nbs/scale/endpoint.ipynb #699ea6e5
 _T = TypeVar("_T")
@@ -49,7 +50,7 @@ class Client:
 
     def send(self, path: str, body: dict[str, Any] | None = None) -> str:
         "Post `body` to `path`, or get it if there is none."
-        server, tries = f"The server at {self.settings.url}", self.settings.retries + 1
+        server, tries = redact(f"The server at {self.settings.url}"), self.settings.retries + 1
         try:
             if body is None:
                 return str(self._client.get(path, cast_to=str))
@@ -69,7 +70,8 @@ class Client:
         try:
             return read(json.loads(text))
         except (ValueError, LookupError, TypeError, AttributeError):
-            raise RunError(f"{self.settings.url} gave an unexpected answer to {path}: {self._safe(text)}") from None
+            cause = f"{self.settings.url} gave an unexpected answer to {path}: {self._safe(text)}"
+            raise RunError(redact(cause)) from None
 
     def each(self, work: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
         "`work` on all `items`, a few at a time. The first error drops those that are still waiting."
