@@ -140,8 +140,9 @@ def test_superni_shows_its_definition(tmp_path, sheet):
     assert read_tasks(f"{tmp_path}/task.json{sheet}") == expected
 
 
-def test_mmlu_without_a_header(tmp_path):
-    (path := tmp_path / "a.csv").write_text(f'{ASK},owl,dog,ant,eel,B\n"""A"" comes before?",Q,text,input,B,D\n')
+@pytest.mark.parametrize("end", ["\n", ",,\n"])
+def test_mmlu_without_a_header(tmp_path, end):
+    (path := tmp_path / "a.csv").write_text(f'{ASK},owl,dog,ant,eel,B{end}"""A"" comes before?",Q,text,input,B,D{end}')
     env = make_env(str(path))
     assert (env.size, env.actions(), env.reset(0)[0]) == (2, list("ABCD"), f"{LETTERED}\nC. ant\nD. eel")
     assert [env.step(reply)[1:3] for reply in ("E", "b")] == [(0, False), (1, True)]
@@ -178,6 +179,20 @@ def test_an_odd_cell_changes_only_its_own_scoring(tmp_path):
     assert rewards(env, ["-2", "2.50", "007", "None of them", "0.0", "1,000"]) == [1] * 6
     assert rewards(env, ["2", "2.6", "7", "some", "1", "1"]) == [0] * 6
     assert rewards(table(tmp_path, "answer", ["007", "00"], scoring="numeric"), ["7", "0"]) == [1, 1]
+
+
+def test_full_width_answers_are_the_same_answers(tmp_path):
+    assert table(tmp_path, "label", ["yes", "no"] * 9 + ["ｙｅｓ"]).actions() == ["no", "yes"]
+    assert rewards(table(tmp_path, "answer", ["２．５", "7", "－３"]), ["2.50", "７", "-3"]) == [1, 1, 1]
+    assert rewards(table(tmp_path, "answer", ["ＮＨＫ", "BBC"]), ["NHK", "ＢＢＣ"]) == [1, 1]
+
+
+def test_an_answer_that_is_no_option_does_not_become_a_label(tmp_path):
+    rows = [{"question": f"Pet {n}?", "choices": PETS, "answer": answer} for n, answer in enumerate([*"ABAB", "AB"])]
+    path = str(write_lines(tmp_path / "a.jsonl", rows))
+    with pytest.raises(InputError, match="row 5: the answer 'AB' is none of the options A, B"):
+        make_env(path)
+    assert make_env(path, labels=["A", "B", "AB"]).actions() == ["A", "B", "AB"]
 
 
 def test_a_long_passage_is_cut_and_its_question_is_not(tmp_path):

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ..core.errors import InputError, check_installed
 from ..core.records import Conversation
 from ..core.registry import Registry
-from ..envs.answers import normalised
+from ..envs.answers import answer_key
 from ..envs.base import Env, Split
 from ..envs.questions import read_tasks
 from ..envs.registry import register_env
@@ -57,7 +57,7 @@ def _splits(tag: str, tasks: Sequence[_Task]) -> list[Split | None]:
 
 # %% ../../nbs/agents/task.ipynb #cd6c8f13
 def _matches(task: _Task, answer: str) -> float:
-    return float(normalised(answer) == normalised(str(task["answer"])))
+    return float(answer_key(answer) == answer_key(str(task["answer"])))
 
 
 @dataclass(frozen=True)

@@ -67,8 +67,9 @@ def pdf_text(data: bytes, place: str) -> str:
 def _sheets(path: Path, max_bytes: int) -> Iterator[str]:
     for grid in workbook_grids(path, path.name, max_bytes):
         lines = io.StringIO()
-        rows = ([cell if isinstance(cell, str) else "#N/A" for cell in row] for _, row in filled_rows(grid, max_bytes))
-        csv.writer(lines, lineterminator="\n").writerows(rows)
+        writer = csv.writer(lines, lineterminator="\n")
+        for _, row in filled_rows(grid, max_bytes):
+            writer.writerow(cell if isinstance(cell, str) else f"({cell.cause})" for cell in row)
         yield f"Sheet {grid.sheet}\n{lines.getvalue()}"
 
 

@@ -7,6 +7,7 @@ __all__ = ['existing_file', 'read_text', 'write_text']
 
 # %% ../../nbs/core/files.ipynb #889049ee
 import os
+import re
 from pathlib import Path
 
 import chardet
@@ -26,6 +27,10 @@ def existing_file(path: str | Path, max_bytes: int) -> Path:
     return path
 
 # %% ../../nbs/core/files.ipynb #216bd730
+_ASCII = rb"[\t\n\r -<>-~]{32}"  # but for "=", so that a page's charset="..." stays
+_STRETCH = re.compile(rb"(?<=%b)(?:%b(?=%b))++" % (_ASCII, _ASCII, _ASCII))
+
+
 def _check_not_mixed(data: bytes, path: str | Path) -> None:
     try:
         data.decode()
@@ -42,9 +47,8 @@ def read_text(path: str | Path, max_bytes: int) -> str:
     "The text of a user's file, with `\\n` for every line end."
     data = existing_file(path, max_bytes).read_bytes()
     _check_not_mixed(data, path)
-    found = chardet.detect(
-        data, max_bytes=len(data) + 1, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True
-    )
+    era = chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect(_STRETCH.sub(b"", data), max_bytes=len(data) + 1, encoding_era=era, prefer_superset=True)
     try:
         text = data.decode(found["encoding"] or "utf-8")  # it names none for a text with control characters
     except UnicodeDecodeError:

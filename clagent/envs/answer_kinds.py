@@ -12,20 +12,20 @@ from collections import Counter
 from collections.abc import Sequence
 from fractions import Fraction
 
-from .answers import normalised, number
+from .answers import answer_key, number
 
 # %% ../../nbs/envs/answer_kinds.ipynb #6b118a55
 def label_key(answer: str) -> str:
     "The form in which labels are compared."
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", normalised(answer))
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", answer_key(answer))
 
 
 def quantity(answer: str) -> Fraction | None:
     "The number that a cell in a column of numbers stands for."
     if re.match(r"0\d", answer):
         return None
-    bracketed = re.fullmatch(r"\(([^-+()]+)\)", answer)
-    return number(f"-{bracketed[1]}" if bracketed else answer)
+    negative = re.fullmatch(r"\(([^-+()]+)\)|([\d.,]+)-", answer)
+    return number(f"-{negative[1] or negative[2]}" if negative else answer)
 
 # %% ../../nbs/envs/answer_kinds.ipynb #5e7bfb8d
 MAX_LABELS = 1000
@@ -65,7 +65,7 @@ def detect_scoring(answers: Sequence[str], column: str) -> str:
     return "f1" if statistics.median(len(answer.split()) for answer in answers) > 4 else "exact"
 
 # %% ../../nbs/envs/answer_kinds.ipynb #d2b8194b
-_MARKS = {"-", "--", "---", "–", "—", "?"}
+_MARKS = {"-", "--", "---", "–", "—", "?", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
 _WORDS = {"n/a", "#n/a", "nan", "null", "tbd"}
 
 

@@ -34,6 +34,8 @@ _ANSWERS = [
 
 
 def _multiple_choice_header(rows: list[list[Any]]) -> list[str] | None:
+    width = max((index + 1 for row in rows for index, cell in enumerate(row) if cell != ""), default=0)
+    rows = [row[:width] for row in rows]  # a spreadsheet may pad them
     letters = list(ascii_uppercase[: max(len(rows[0]) - 2, 0)])
     lettered = [len(row) == len(rows[0]) and str(row[-1]).strip() in letters for row in rows]
     named = plain_name(rows[0][0]) in map(plain_name, _QUESTIONS)

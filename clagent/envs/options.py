@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from .answers import normalised
+from .answers import answer_key
 from .cell_text import as_list, context_text
 
 # %% ../../nbs/envs/options.ipynb #3a80f5df
@@ -50,10 +50,10 @@ def _marks(way: str, options: Sequence[Option]) -> list[str]:
 
 
 def _position(answer: str, way: str, options: Sequence[Option]) -> int | None:
-    answer = normalised(answer)
+    answer = answer_key(answer)
     if way != "text":
         answer = re.sub(r"^(?:option|choice|answer)[ _]?|^\(|\)$|(?<=\d)\.0+$", "", answer)
-    marks = [normalised(mark) for mark in _marks(way, options)]
+    marks = [answer_key(mark) for mark in _marks(way, options)]
     return marks.index(answer) if answer and answer in marks else None
 
 

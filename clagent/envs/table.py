@@ -19,7 +19,7 @@ from ..core.errors import ClagentWarning, InputError
 from ..core.schema import Settings
 from ..core.tables import Table
 from .answer_kinds import MAX_LABELS, detect_scoring, few, label_key, placeholders, quantity
-from .answers import f1, normalised, number, replied_number
+from .answers import answer_key, f1, normalised, number, replied_number
 from .base import Env, Split
 from .columns import question_table
 from .questions import Question, questions
@@ -70,10 +70,15 @@ def _labels(rows: _Located, given: tuple[str, ...] | None) -> dict[str, str]:
     labels: dict[str, str] = {}
     for label in given or sorted(spellings, key=lambda label: (label_key(label), -spellings[label], label)):
         key = label_key(label)
-        labels.setdefault(key, label if given or key == normalised(label) else key)
+        labels.setdefault(key, label if given or key == answer_key(label) else key)
     if given and (len(labels) < len(given) or "" in labels):
         raise InputError(f"labels has an empty or repeated entry: {list(given)}.")
     for where, row in rows:
+        if row.marks and row.answers and not given and row.answers[0] not in row.marks:
+            raise InputError(
+                f"{where}: the answer {row.answers[0][:80]!r} is none of the options {', '.join(row.marks)}. "
+                "Correct it, or list all possible answers in the setting labels."
+            )
         if strays := [answer for answer in row.answers if label_key(answer) not in labels]:
             raise InputError(f"{where}: the answer {strays[0][:80]!r} is not among the labels {list(labels.values())}.")
     if not 2 <= len(labels) <= MAX_LABELS:
@@ -184,7 +189,7 @@ def _score(task: _Task, reply: str, answers: tuple[str, ...]) -> float | None:
     "The reward of `reply`, or None if it is not an answer."
     if task.labels:
         return float(label_key(reply) in map(label_key, answers)) if label_key(reply) in task.labels else None
-    if normalised(reply) in map(normalised, answers):
+    if answer_key(reply) in map(answer_key, answers):
         return 1.0
     if task.scoring == "numeric":
         read = number if task.only_numbers else quantity

@@ -17,7 +17,7 @@ from pathlib import Path
 from ..core.agent_config import Benchmark
 from ..core.errors import InputError
 from ..core.tables import read_table
-from ..envs.answers import normalised
+from ..envs.answers import answer_key
 from .base import SUITES, Item, Suite, composed
 
 # %% ../../nbs/suites/encrypted.ipynb #7b745aa6
@@ -76,7 +76,7 @@ class _BrowseComp(Suite):
         return _items(path, "problem", lambda canary: hashlib.sha256(canary).digest(), has_ids=False)
 
     def score(self, item: Item, answer: str) -> float:
-        return float(normalised(answer) == normalised(item.gold or ""))
+        return float(answer_key(answer) == answer_key(item.gold or ""))
 
 
 class _Xbench(Suite):

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from ..envs.answers import final_answer, normalised, number
+from ..envs.answers import answer_key, final_answer, number
 from .base import Item
 
 # %% ../../nbs/suites/totals.ipynb #617e92a3
@@ -29,7 +29,7 @@ def _calibration_error(marks: Sequence[_Mark]) -> float:
 def _vote(mark: _Mark) -> object:
     if mark["correct"]:
         return True
-    text = normalised(final_answer(mark.get("judged_answer") or mark["answer"] or "")).removesuffix("。")
+    text = answer_key(final_answer(mark.get("judged_answer") or mark["answer"] or "")).removesuffix("。")
     if not text or mark.get("judged_answer", "").strip("`'\".。").lower() in ("none", "无"):
         return None
     return text if (value := number(text)) is None else str(value)
