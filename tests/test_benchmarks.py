@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import re
+from pathlib import Path
 from unittest import mock
 
 import pandas as pd
@@ -94,6 +95,12 @@ def test_gaia_counts_errors_apart_and_a_resume_tries_only_those(kind, answer, se
         "eg", False
     )
 
+    attachment = Path(results["inputs"]["benchmark.attachments.b"]["path"])
+    content = attachment.read_bytes()
+    attachment.write_bytes(b"another version")
+    with pytest.raises(clagent.InputError, match=f"{attachment.name} has changed"):
+        clagent.resume(run.folder)
+    attachment.write_bytes(content)
     (folder / "e.txt").write_text("answer=txt")
     server.seen.clear()
     assert clagent.resume(run.folder).results["right"] == 6 and len(server.seen) == 1

@@ -30,7 +30,7 @@ from ..core.redaction import Key, dotted, leaves, with_values
 from ..envs.registry import ENVS, is_table
 from ..memory.context import MEMORIES
 from .run import Run, check_form
-from ..suites.base import load_items
+from ..suites.base import Item, load_items
 from ..tools.registry import TOOLS
 
 # %% ../../nbs/runs/inputs.ipynb #45581c21
@@ -123,17 +123,22 @@ def _digest(path: Path) -> str | None:
     return _file_digest(path, file_version(path)) if path.is_file() and os.access(path, os.R_OK) else None
 
 # %% ../../nbs/runs/inputs.ipynb #8864647e
-@lru_cache(maxsize=64)
-def _hub_digest(source: str, benchmark: str | None) -> str:
-    if benchmark:
-        items = load_items(Benchmark.model_validate_json(benchmark))
-        rows: Iterable[Any] = ((item.id, item.question, item.gold) for item in items)
-    else:
-        rows = hub_grid(source, _WHOLE_BYTES).rows
+def _rows_digest(rows: Iterable[Any]) -> str:
     digest = hashlib.sha256()
     for row in rows:
         digest.update(ascii(row).encode())
     return digest.hexdigest()
+
+
+def _questions_digest(items: Iterable[Item]) -> str:
+    return _rows_digest((item.id, item.question, item.gold) for item in items)
+
+
+@lru_cache(maxsize=64)
+def _hub_digest(source: str, benchmark: str | None) -> str:
+    if benchmark:
+        return _questions_digest(load_items(Benchmark.model_validate_json(benchmark)))
+    return _rows_digest(hub_grid(source, _WHOLE_BYTES).rows)
 
 
 def _hub_inputs(config: Config) -> Iterator[tuple[Key, str, str]]:
@@ -150,13 +155,25 @@ def _hub_inputs(config: Config) -> Iterator[tuple[Key, str, str]]:
 Inputs = dict[str, dict[str, Any]]
 
 
+def _gaia_inputs(settings: Benchmark, path: Path) -> Inputs:
+    items = load_items(settings)
+    inputs: Inputs = {"benchmark.path": {"path": str(path), "sha256": _questions_digest(items)}}
+    for item in items:
+        if item.attachment and (digest := _digest(item.attachment)):
+            inputs[f"benchmark.attachments.{item.id}"] = {"path": str(item.attachment.absolute()), "sha256": digest}
+    return inputs
+
+
 def file_inputs(config: Config) -> Inputs:
     inputs: Inputs = {dotted(key): {"path": name, "sha256": digest} for key, name, digest in _hub_inputs(config)}
     for key, path, _ in _named_files(given_values(config)):
         if key == ("model_path",) and config.sampler == "openai":
             continue  # the server's name for a model
-        open_ended = key[:2] == ("tools", "files") and path.is_dir()
-        inputs[dotted(key)] = {"path": str(path), "sha256": None if open_ended else _digest(path)}
+        if key == ("benchmark", "path") and config.benchmark.name == "gaia":
+            inputs |= _gaia_inputs(config.benchmark, path)
+        else:
+            open_ended = key[:2] == ("tools", "files") and path.is_dir()
+            inputs[dotted(key)] = {"path": str(path), "sha256": None if open_ended else _digest(path)}
     return inputs
 
 # %% ../../nbs/runs/inputs.ipynb #84782be3
