@@ -6,6 +6,8 @@ import clagent
 from clagent.core.config import Config
 from clagent.envs.base import split_by_key
 from clagent.envs.task import make_tasks
+from clagent.runs.folder import create_run
+from clagent.runs.plan import make_plan
 from clagent.runs.reuse import stored_plan
 
 
@@ -97,6 +99,6 @@ def test_a_task_that_is_added_later_is_not_scored_on_what_was_trained_on(tmp_pat
     write("later.csv", items(range(200), "is item {} ok"))
     (tmp_path / "config.json").write_text("{}")
     stored = Config(tasks=["a.csv"], model_path=str(tmp_path))
-    later = stored_plan(stored, {"tasks": ["later.csv"]})[0].tasks["later.csv"]
+    later = stored_plan(create_run(make_plan(stored), "run"), {"tasks": ["later.csv"]})[0].tasks["later.csv"]
     whole = make_tasks(Config(tasks=["later.csv"]))["later.csv"]
     assert held_out(later) == held_out(whole) - drawn(make_tasks(stored)["a.csv"]) != held_out(whole)
