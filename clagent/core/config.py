@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Lora', 'RewardNormalization', 'AgentProxy', 'CustomEnv', 'Batch', 'EvalBatch', 'EsManager', 'ValKwargs', 'Rollout',
            'Optim', 'Actor', 'ActorRolloutRef', 'CriticOptim', 'Critic', 'Algorithm', 'Method', 'ContinualLearning',
-           'Trainer', 'ExperienceReplay', 'WarmStart', 'GeneratedStream', 'System', 'Endpoint', 'Vllm', 'Ray', 'Config']
+           'Trainer', 'ExperienceReplay', 'Sft', 'WarmStart', 'GeneratedStream', 'System', 'Endpoint', 'Vllm', 'Ray',
+           'Config']
 
 # %% ../../nbs/core/config.ipynb #2f008c30
 from typing import Annotated, Any, Literal, Self
@@ -37,9 +38,11 @@ class RewardNormalization(Settings):
 # %% ../../nbs/core/config.ipynb #6167f70a
 class AgentProxy(Settings):
     reply_mode: Literal["free", "choice", "auto"] = "free"
-    "`choice` holds decoding to the legal actions. `auto` is `choice` if every task lists its actions."
+    "`choice` holds decoding to the legal actions. `auto` is `choice` for each task that lists its actions."
     enable_think: bool = True
     "Whether a free reply reasons in `<think>` tags before its `<answer>`."
+    thought_tokens: Annotated[int, Field(ge=0, le=100_000, strict=True)] = 0
+    "If not 0, a `choice` reply begins with a free thought of at most this many tokens, counting its closing tag."
     max_turn: Count | None = None
     "Turns in an episode. By default, enough for the task's action budget."
     max_actions_per_turn: Annotated[int, Field(ge=1, le=100, strict=True)] | None = None
@@ -93,11 +96,15 @@ class EsManager(Settings):
 class ValKwargs(Settings):
     temperature: Weight = 0.5
     "For validation and test episodes. 0 takes the likeliest token."
+    top_p: Annotated[float, Field(gt=0, le=1, strict=True)] = 1.0
+    "They draw from the fewest tokens that hold this share of the probability."
 
 
 class Rollout(Settings):
     temperature: Annotated[float, Field(ge=0.01, strict=True)] = 1.0
     "For training episodes."
+    top_p: Annotated[float, Field(gt=0, le=1, strict=True)] = 1.0
+    "They draw from the fewest tokens that hold this share of the probability."
     val_kwargs: ValKwargs = ValKwargs()
     max_model_len: Count = 2048
     "Tokens in a prompt and its reply. A longer context loses its oldest turns."
@@ -116,6 +123,10 @@ class Optim(Settings):
     "The optimiser."
     lr: Positive = 1e-5
     "Learning rate."
+    lr_warmup_steps: Annotated[int, Field(ge=0, le=1_000_000, strict=True)] = 0
+    "Steps over which the learning rate rises, at the start of each stage and objective."
+    lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
+    "How it then falls towards 0, until that stage or objective ends."
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
     "Adam's decay rates."
     weight_decay: Weight = 0.01
@@ -167,14 +178,14 @@ class Critic(Settings):
 
 
 class Algorithm(Settings):
-    adv_estimator: Literal["gae", "bi_level_gae", "grpo", "rloo", "same_state"] = "gae"
+    adv_estimator: Literal["gae", "bi_level_gae", "grpo", "rloo", "same_state", "graphgpo"] = "gae"
     "How advantages are estimated. The first two train a critic."
     gamma: Share = 1.0
     "Discount from token to token, in GAE."
     lam: Share = 1.0
     "GAE's lambda."
     high_level_gamma: Share = 0.95
-    "Discount from turn to turn, in `bi_level_gae` and `same_state`."
+    "Discount from turn to turn, in `bi_level_gae`, `same_state` and `graphgpo`."
     norm_adv_by_std_in_grpo: bool = True
     "Whether GRPO divides by the group's standard deviation."
     whiten: bool | None = None
@@ -241,11 +252,26 @@ class ExperienceReplay(Settings):
     "How much of the agent's own episode follows the examples."
 
 
+class Sft(Settings):
+    source: str | dict[str, str] = "solver"
+    "`solver`, a run folder, or a file of episodes or of chat transcripts. It can be given by tag, with a `default`."
+    steps: Count | dict[str, Count] | None = None
+    "With `objective=sft+rl`, the steps of each stage that imitate: a number, or a number by tag. By default, half."
+    env_groups: Count = 16
+    "Demonstrations in a step."
+    mini_batch_size: Count | None = None
+    "Turns in one optimiser step, drawn from the step's demonstrations in random order. By default, all of them."
+    lr: Positive = 1e-4
+    "Learning rate."
+    model_share: Share = 0.0
+    "The share of the demonstrations in which the model moves, and the solver labels the states that it reaches."
+
+
 class WarmStart(Settings):
     steps: Annotated[int, Field(ge=0, le=1_000_000, strict=True)] = 0
     "Steps of supervised learning before the first test."
     source: str = "solver"
-    "`solver`, or a file of episodes from a run folder."
+    "`solver`, a run folder, or a file of episodes or of chat transcripts."
     tasks: list[str] = Field(default_factory=list)
     "The tasks to imitate, in rotation. By default, the first of the stream."
     env_groups: Count = 16
@@ -334,6 +360,8 @@ class Config(Settings):
     "The stream: environment tags, or tables of questions."
     eval_tasks: list[str] = Field(default_factory=list)
     "Tasks that are evaluated and never trained."
+    objective: Literal["rl", "sft", "sft+rl"] = "rl"
+    "What each stage learns from: reward, demonstrations, or demonstrations and then reward."
     memory: str = "full"
     "What a prompt holds: `full`, `window`, `current`, `replay`, `mem0`, `mem1`, `graph` or `replay+graph`."
     plugins: list[str] = Field(default_factory=list)
@@ -363,6 +391,7 @@ class Config(Settings):
     kg: Kg = Kg()
     tools: Tools = Tools()
     benchmark: Benchmark = Benchmark()
+    sft: Sft = Sft()
     warm_start: WarmStart = WarmStart()
     generated_stream: GeneratedStream = GeneratedStream()
     trainer: Trainer = Trainer()
@@ -373,7 +402,7 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:
-        if not self.algorithm.has_critic and self.es_manager.train.group_size < 2:
+        if self.objective != "sft" and not self.algorithm.has_critic and self.es_manager.train.group_size < 2:
             raise ValueError(
                 f"{self.algorithm.adv_estimator} compares episodes of one problem, "
                 "so es_manager.train.group_size has to be at least 2."

@@ -43,6 +43,7 @@ class Request:
     max_tokens: int = 128  # for a free reply; a choice always runs to its end
     stop: str | None = None  # a free reply ends once it holds this text
     choices: Choices | None = None
+    top_p: float = 1.0
 
 # %% ../../nbs/core/records.ipynb #57368122
 @dataclass(frozen=True)
@@ -99,6 +100,7 @@ class Episode:
     trimmed: bool = False  # some prompt lost turns in order to fit
     task_tokens: int = 0  # of the first prompt, without anything that a memory added
     metrics: dict[str, float] = field(default_factory=dict)  # the environment's last `info["metrics"]`
+    last_observation: str = ""  # what the last turn led to
 
     @property
     def reward(self) -> float:

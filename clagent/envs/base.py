@@ -58,8 +58,16 @@ class Env:
         "Actions that win from here if chance does not interfere, or None if none are known."
         return None
 
+    def best_plans(self, length: int) -> Sequence[Sequence[str]]:
+        "The equally good ways to take the next `length` actions, for demonstrations. By default, that of `solve`."
+        return [solution[:length]] if (solution := self.solve()) else []
+
+    def thought(self) -> str:
+        "How a solver would reason about the next action, for demonstrations. Use only what the observation shows."
+        return ""
+
     def notes(self) -> str:
-        "What a solver would write down now, for a warm start with `memory=mem1`."
+        "What a solver would write down now, for demonstrations with `memory=mem1`."
         return ""
 
     def conversation(self) -> Conversation | None:

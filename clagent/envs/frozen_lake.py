@@ -7,6 +7,7 @@ __all__ = ['FrozenLakeConfig', 'FrozenLake', 'MiniFrozenLake']
 
 # %% ../../nbs/envs/frozen_lake.ipynb #9efba8dd
 import random
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -15,8 +16,20 @@ from pydantic import Field, field_validator
 from ..core.errors import InputError
 from ..core.schema import Settings
 from ..core.seeds import derive_seed
-from .grid import MINI_MOVES, MOVES, Cell, GridGame, MiniConfig, coordinates, moved, relative, towards
+from clagent.envs.grid import (
+    MINI_MOVES,
+    MOVES,
+    Cell,
+    GridGame,
+    MiniConfig,
+    coordinates,
+    moved,
+    relative,
+    shortest_plans,
+    towards,
+)
 from .registry import register_env
+from .thoughts import lake_thought, longer_way
 
 # %% ../../nbs/envs/frozen_lake.ipynb #d90feae5
 class _Lake(NamedTuple):
@@ -102,6 +115,12 @@ class _LakeGame(GridGame):
     def solve(self) -> list[str] | None:
         return self._lake.path(self._player)
 
+    def best_plans(self, length: int) -> Sequence[Sequence[str]]:
+        def wins(cell: Cell, moves: int) -> bool:
+            return self._lake.path(cell, moves) is not None
+
+        return shortest_plans(self._player, self.solve() or [], length, self._lake.after, wins)
+
     def heuristic(self) -> str | None:
         moves = [move for goal in sorted(self._lake.goals) for move in towards(self._player, goal)]
         return None if self._over() else self.rng.choice(moves)
@@ -170,6 +189,9 @@ class FrozenLake(_LakeGame):
             self._lake = _read_map(config.map)
         self._player = self._lake.start
 
+    def thought(self) -> str:
+        return lake_thought(self._player, self._lake.goals, self._lake.holes)
+
     def _observe(self) -> str:
         lake = self._lake
         return (
@@ -202,6 +224,9 @@ class MiniFrozenLake(_LakeGame):
     def _start(self, seed: int) -> None:
         self._lake = _mini_lake(seed)
         self._player = self._lake.start
+
+    def thought(self) -> str:
+        return f"Try {longer_way(self._player, min(self._lake.goals))}"
 
     def _observe(self) -> str:
         (goal,), (hole,) = self._lake.goals, self._lake.holes

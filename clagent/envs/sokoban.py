@@ -8,6 +8,7 @@ __all__ = ['SokobanConfig', 'Sokoban', 'MiniSokoban']
 # %% ../../nbs/envs/sokoban.ipynb #2c5e11ab
 import itertools
 import random
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Self
@@ -16,11 +17,12 @@ from pydantic import Field, model_validator
 
 from ..core.schema import Settings
 from ..core.seeds import derive_seed
-from .grid import MINI_MOVES, GridGame, MiniConfig, coordinates, distance, relative, towards
+from .grid import MINI_MOVES, GridGame, MiniConfig, coordinates, distance, relative, shortest_plans, towards
 from .registry import register_env
 from .sokoban_files import parse_level, read_levels
 from .sokoban_generator import generate_level
 from .sokoban_rules import Level, shortest_solution
+from .thoughts import next_push, sokoban_thought
 
 # %% ../../nbs/envs/sokoban.ipynb #7daa7cfa
 _FLOOR, _TARGET = "#f3ecdc", "#b7e4b0"
@@ -42,6 +44,12 @@ class _SokobanGame(GridGame):
 
     def solve(self) -> list[str] | None:
         return shortest_solution(self._level, self._max_nodes)
+
+    def best_plans(self, length: int) -> Sequence[Sequence[str]]:
+        def wins(level: Level, moves: int) -> bool:
+            return shortest_solution(level, self._max_nodes, moves) is not None
+
+        return shortest_plans(self._level, self.solve() or [], length, Level.after, wins)
 
     def heuristic(self) -> str | None:
         player, loose = self._level.player, self._level.boxes - self._level.targets
@@ -116,6 +124,10 @@ class Sokoban(_SokobanGame):
         else:
             self._level = generate_level(seed, self.config.size, self.config.boxes, self.max_actions)
 
+    def thought(self) -> str:
+        push = next_push(self._level, self._max_nodes)
+        return sokoban_thought(self._level, *push) if push else ""
+
     def identify(self, seed: int) -> str:
         "The grid alone, so that a level is on the same side of the split however it is shown."
         self._start(seed)
@@ -161,6 +173,10 @@ class MiniSokoban(_SokobanGame):
 
     def _start(self, seed: int) -> None:
         self._level = _mini_level(seed)
+
+    def thought(self) -> str:
+        push = next_push(self._level, self._max_nodes)
+        return f"Push {push[1].lower()}" if push else ""
 
     def _observe(self) -> str:
         level = self._level

@@ -9,7 +9,7 @@ __all__ = ['Task', 'withhold_trained', 'make_tasks', 'reply_mode']
 import math
 import random
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from itertools import count, islice
@@ -206,8 +206,11 @@ def make_tasks(config: Config) -> dict[str, Task]:
     return tasks
 
 
-def reply_mode(agent: AgentProxy, tasks: Iterable[Task]) -> Literal["free", "choice"]:
+def reply_mode(agent: AgentProxy, tasks: Collection[Task]) -> Literal["free", "choice", "mixed"]:
+    "The mode that all `tasks` have, or `mixed`."
     unlisted = [task.tag for task in tasks if not task.has_choices]
     if agent.reply_mode == "choice" and unlisted:
         raise InputError(f"{unlisted[0]} has no list of actions to choose from. Set agent_proxy.reply_mode=free.")
-    return "free" if agent.reply_mode == "free" or unlisted else "choice"
+    if agent.reply_mode == "free" or len(unlisted) == len(tasks):
+        return "free"
+    return "mixed" if unlisted else "choice"

@@ -42,7 +42,7 @@ def _curves(axes: Axes, results: Mapping[str, Any], rows: Sequence[Mapping[str, 
     for tag, chance in dict(zip(results["tasks"], results["random"], strict=True)).items():
         colour, key = _colour(results, tag), f"val-env/{tag}/success"
         own = [row for row in rows if results.get("sequential", True) or row.get("task") == tag]
-        trained = [row["train/success"] if row.get("task") == tag else float("nan") for row in own]
+        trained = [row.get("train/success", float("nan")) if row.get("task") == tag else float("nan") for row in own]
         axes.plot([row["step"] for row in own], trained, color=colour, linewidth=1.2, label=plain_label(tag))
         validated = [row for row in rows if key in row]
         axes.plot([row["step"] for row in validated], [row[key] for row in validated], "o", color=colour, markersize=5)

@@ -18,9 +18,11 @@ from ..envs.task import Task
 from .figures import InlineFigure, plain_label
 from ..policy.chat import Chat
 from ..policy.model import load_tokenizer
+from ..rl.demonstrations import Solver
 from ..rl.measures import measures
+from ..rl.player import ModelPlayer
 from ..rl.rollout import rollout
-from ..rl.warm_start import Teacher
+from ..rl.teacher import Teacher
 
 # %% ../../nbs/eval/memories.ipynb #9755e110
 def solver_measures(config: Config, settings: Mapping[str, Any], problems: int) -> dict[str, float]:
@@ -31,7 +33,7 @@ def solver_measures(config: Config, settings: Mapping[str, Any], problems: int) 
     values["actor_rollout_ref"]["rollout"] |= {"max_model_len": 10**6, "response_length": 512}
     values["mem1"]["state_tokens"] = 512
     task, no_sampler = Task("SearchQA", CustomEnv(env_config=dict(settings))), cast(Sampler, None)
-    teacher = Teacher(no_sampler, chat, Config(**values), free=True, temperature=1.0)
+    teacher = Teacher(ModelPlayer(no_sampler, chat, Config(**values), free=True, temperature=1.0), Solver())
     return measures(rollout(teacher, task, task.problems("test", problems), 1, 0))
 
 # %% ../../nbs/eval/memories.ipynb #50b03b12

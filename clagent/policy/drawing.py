@@ -64,7 +64,17 @@ class Reply:
         )
 
 # %% ../../nbs/policy/drawing.ipynb #4c3cee4f
-def draw(logp: Tensor, rows: Sequence[int], uniforms: Sequence[float] | None) -> tuple[list[int], list[float]]:
+def _nucleus(probabilities: Tensor, top_p: float) -> Tensor:
+    "`probabilities` (rows, columns), with 0 outside the fewest columns of each row that hold `top_p`."
+    if top_p == 1:
+        return probabilities
+    ordered, columns = probabilities.sort(dim=-1, descending=True, stable=True)
+    return probabilities.scatter(-1, columns, ordered * (ordered.cumsum(-1) - ordered < top_p))
+
+
+def draw(
+    logp: Tensor, rows: Sequence[int], uniforms: Sequence[float] | None, top_p: float = 1.0
+) -> tuple[list[int], list[float]]:
     "A column from each of the `rows` of `logp`, with its value. With no `uniforms`, the likeliest."
     if logp.isnan().any():
         raise RunError("The model's probabilities are not finite.")
@@ -72,7 +82,7 @@ def draw(logp: Tensor, rows: Sequence[int], uniforms: Sequence[float] | None) ->
     if uniforms is None:
         columns = logp.argmax(-1)[index]
     else:
-        cumulative = logp.exp().cumsum(-1)[index]
+        cumulative = _nucleus(logp.exp(), top_p).cumsum(-1)[index]
         points = (1 - torch.tensor(uniforms, device=logp.device)).clamp(min=1e-9) * cumulative[:, -1]
         columns = torch.searchsorted(cumulative, points[:, None])[:, 0]
     return columns.tolist(), logp[index, columns].tolist()
@@ -82,5 +92,5 @@ def decide_from(reply: Reply, scores: Tensor) -> None:
     "Draw the next token of `reply`, given the logits of those that are allowed."
     temperature = reply.request.temperature
     logp = (scores[None] / (temperature or 1.0)).log_softmax(-1)
-    (column,), (logprob,) = draw(logp, [0], [reply.rng.random()] if temperature else None)
+    (column,), (logprob,) = draw(logp, [0], [reply.rng.random()] if temperature else None, reply.request.top_p)
     reply.decide(column, logprob)

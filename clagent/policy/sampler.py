@@ -8,6 +8,7 @@ __all__ = ['LocalSampler']
 # %% ../../nbs/policy/sampler.ipynb #1bb211c2
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -35,6 +36,9 @@ def _capacity(policy: Policy, megabytes: int | None) -> int:
     )
 
 
+_GREEDY_REPLIES = 2048
+
+
 def _longest(request: Request) -> int:
     return request.max_tokens if request.choices is None else request.choices.depth
 
@@ -46,15 +50,26 @@ class LocalSampler:
         self.policy, self._version = policy, policy.adapters.version
         kind = TreeCache if policy.takes_trees else PlainCache
         self.cache = kind(policy.model, _capacity(policy, cache_mb), chunk, policy.trunk)
+        self._greedy: dict[Request, Sample] = {}
 
     def forget(self) -> None:
         self.cache.clear()
+        self._greedy.clear()
 
     @torch.no_grad()
     def sample(self, requests: Sequence[Request]) -> list[Sample]:
         if self._version != self.policy.adapters.version:
             self._version = self.policy.adapters.version
-            self.cache.clear()
+            self.forget()
+        requests = [request if request.temperature else replace(request, seed=0) for request in requests]
+        known = {request: self._greedy[request] for request in requests if request in self._greedy}
+        new = [request for request in dict.fromkeys(requests) if request not in known]
+        known |= zip(new, self._generate(new), strict=True)
+        self._greedy |= {request: known[request] for request in new if not request.temperature}
+        self._greedy = dict(list(self._greedy.items())[-_GREEDY_REPLIES:])
+        return [known[request] for request in requests]
+
+    def _generate(self, requests: Sequence[Request]) -> list[Sample]:
         replies = [Reply(request, self.policy.chat) for request in requests]
         waiting = [reply for reply in replies if not reply.done]
         prompts, lengths = [reply.request.prompt for reply in waiting], [_longest(reply.request) for reply in waiting]
@@ -81,23 +96,23 @@ class LocalSampler:
 
     def _write(self, replies: list[Reply]) -> None:
         while replies:
-            alike: dict[tuple[bool, float], list[Reply]] = defaultdict(list)
+            alike: dict[tuple[bool, float, float], list[Reply]] = defaultdict(list)
             for reply in replies:
                 reply.node, reply.placed = (
                     self.cache.tree.add(reply.tokens[reply.placed :], reply.node),
                     len(reply.tokens),
                 )
-                alike[reply.choices is None, reply.request.temperature].append(reply)
-            for (_, temperature), batch in alike.items():
-                self._decide(batch, temperature)
+                alike[reply.choices is None, reply.request.temperature, reply.request.top_p].append(reply)
+            for (_, temperature, top_p), batch in alike.items():
+                self._decide(batch, temperature, top_p)
             replies = [reply for reply in replies if not reply.done]
 
-    def _decide(self, replies: list[Reply], temperature: float) -> None:
+    def _decide(self, replies: list[Reply], temperature: float, top_p: float) -> None:
         points: dict[tuple[int, Tokens | None], int] = {}
         rows = [points.setdefault((reply.node, reply.allowed), len(points)) for reply in replies]
         states = self.cache.states([node for node, _ in points])
         allowed = [tokens for _, tokens in points if tokens is not None] or None
         logp = log_distribution(self.policy.model, states, allowed, temperature or 1.0)
-        columns, logprobs = draw(logp, rows, [reply.rng.random() for reply in replies] if temperature else None)
+        columns, logprobs = draw(logp, rows, [reply.rng.random() for reply in replies] if temperature else None, top_p)
         for reply, column, logprob in zip(replies, columns, logprobs, strict=True):
             reply.decide(column, logprob)

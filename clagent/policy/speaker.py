@@ -33,7 +33,8 @@ class SamplerSpeaker:
         room = length + (state_tokens and state_tokens + len(chat.encode(STATE_END)))
         if len(prompt) + room > self._limits.max_model_len:
             raise ContextFull(f"{len(prompt):,} tokens and a reply of {room:,} are over max_model_len.")
-        request = Request(prompt, seed, self._limits.val_kwargs.temperature, length)
+        drawing = self._limits.val_kwargs
+        request = Request(prompt, seed, drawing.temperature, length, top_p=drawing.top_p)
         if not state_tokens:
             tokens = self._sample([request])[0].tokens
             return Said(chat.decode(tokens), len(prompt), len(tokens))

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from ..core.config import Algorithm
 from ..core.errors import RunError
-from ..core.records import Episode, Sample
+from ..core.records import Episode, Sample, Tokens
+from .state_graph import move_advantages
 
 # %% ../../nbs/rl/advantages.ipynb #adb1951e
 Floats = NDArray[np.float64]
@@ -32,6 +33,7 @@ class Lesson:
     returns: Floats | None = None  # its targets
     reference: Floats | None = None  # log-probabilities under the KL reference
     before: Floats | None = None  # the learner's own before the update, if the sampler's are not those
+    accepted: Sequence[Tokens] | None = None  # in a demonstration, the tokens that are right at each decision
 
 
 def samples_of(episode: Episode) -> list[Sample]:
@@ -69,6 +71,18 @@ def _against_state(episodes: Sequence[Episode], rewards: Sequence[Sequence[float
         [round(gain - means[state], 12) for state, gain in zip(*episode, strict=True)]
         for episode in zip(states, returns, strict=True)
     ]
+
+# %% ../../nbs/rl/advantages.ipynb #82f8aaa8
+def _without_critic(
+    episodes: Sequence[Episode], rewards: Sequence[Sequence[float]], algorithm: Algorithm
+) -> list[list[float]]:
+    if algorithm.adv_estimator == "same_state":
+        return _against_state(episodes, rewards, algorithm.high_level_gamma)
+    of_episodes = _against_group(episodes, rewards, algorithm)
+    if algorithm.adv_estimator != "graphgpo":
+        return of_episodes
+    of_moves = move_advantages(episodes, algorithm.high_level_gamma)
+    return [np.add(whole, moves).tolist() for whole, moves in zip(of_episodes, of_moves, strict=True)]
 
 # %% ../../nbs/rl/advantages.ipynb #64c6015e
 def _gae(rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:
@@ -114,13 +128,7 @@ def lessons(
             rows = zip(samples_of(episode), _with_critic(turns, own, algorithm), own, strict=True)
             result.append([Lesson(sample, advantages, value, advantages + value) for sample, advantages, value in rows])
     else:
-        by_state = algorithm.adv_estimator == "same_state"
-        by_turn = (
-            _against_state(episodes, rewards, algorithm.high_level_gamma)
-            if by_state
-            else _against_group(episodes, rewards, algorithm)
-        )
-        for episode, turns in zip(episodes, by_turn, strict=True):
+        for episode, turns in zip(episodes, _without_critic(episodes, rewards, algorithm), strict=True):
             pairs = zip(samples_of(episode), turns, strict=True)
             result.append([Lesson(sample, np.full(len(sample.decisions), advantage)) for sample, advantage in pairs])
     return _whitened(result) if (algorithm.has_critic if algorithm.whiten is None else algorithm.whiten) else result

@@ -48,6 +48,7 @@ class Game:
         valid = valid and bool(taken)
         reward += 0.0 if valid else self._penalty
         self.episode.turns.append(Turn(seen, message, reply, tuple(taken), reward, valid, **tokens))
+        self.episode.last_observation = self.observation
         self.over = self.over or len(self.episode.turns) >= self._turns
 
     def _step(self, action: str) -> tuple[str, float, bool, dict[str, Any]]:

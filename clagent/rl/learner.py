@@ -69,10 +69,10 @@ class _Trained:
         model = self.policy.model
         return ValueHead(model.get_output_embeddings().in_features, self.config.critic, model.device, self.config.seed)
 
-    def start_task(self) -> None:
-        "Follow a task boundary, once the method has set up its adapters."
+    def start_task(self, new_objective: bool = False) -> None:
+        "Follow a task boundary, once the method has set up its adapters. A `new_objective` restarts Adam."
         stream, weights = self.config.continual_learning, self.policy.adapters.trainable()
-        if stream.reset_optimizer or weights.keys() != self.optimiser.weights.keys():
+        if new_objective or stream.reset_optimizer or weights.keys() != self.optimiser.weights.keys():
             self.optimiser = Optimiser(weights, self._actor.optim)
         if stream.reset_critic:
             self.critic = self._new_critic()
@@ -161,19 +161,29 @@ class LocalLearner(_Reading):
         super().__init__(policy, config)
         self.penalty = penalty
 
-    def update(self, episodes: Sequence[Sequence[Lesson]]) -> dict[str, float]:
-        "Learn from one rollout. Metrics are means over its optimiser steps."
+    def update(self, episodes: Sequence[Sequence[Lesson]], lr: float | None = None) -> dict[str, float]:
+        "Learn from one rollout, by default at the configured learning rate."
+        return self.optimise(_mini_batches(episodes, self.config.ppo_mini_batch_size), lr or self._actor.optim.lr)
+
+    def optimise(self, batches: list[list[Lesson]], lr: float) -> dict[str, float]:
+        "Take an optimiser step on each mini-batch, in each of PPO's epochs. Metrics are means over those steps."
         self.policy.sampling_is_over()
-        batches = _mini_batches(episodes, self.config.ppo_mini_batch_size)
+        self.optimiser.lr = lr
+        if batches and batches[0][0].accepted is None:
+            batches = self._ppo_epochs(batches)
+        steps = [self._step(batch) for batch in batches]
+        means = {key: float(np.mean([step[key] for step in steps])) for key in (steps[0] if steps else ())}
+        tokens = sum(step["perf/update_tokens"] for step in steps)
+        return means | {"actor/lr": lr, "actor/updates": len(steps), "perf/update_tokens": tokens}
+
+    def _ppo_epochs(self, batches: list[list[Lesson]]) -> list[list[Lesson]]:
+        "The mini-batches of all epochs, with the log-probabilities that have to be taken before the first."
         if self._actor.kl_loss_coef or self._actor.use_ref:
             with self.reference.active():
                 batches = [[replace(one, reference=own) for one, own in self._scored(batch)] for batch in batches]
         if self.config.sampler != "local" and len(batches) * self._actor.ppo_epochs > 1:
             batches = [[replace(one, before=own) for one, own in self._scored(batch)] for batch in batches]
-        steps = [self._step(batch) for batch in batches * self._actor.ppo_epochs]
-        means = {key: float(np.mean([step[key] for step in steps])) for key in (steps[0] if steps else ())}
-        tokens = sum(step["perf/update_tokens"] for step in steps)
-        return means | {"actor/updates": len(steps), "perf/update_tokens": tokens}
+        return batches * self._actor.ppo_epochs
 
     def _step(self, lessons: list[Lesson]) -> dict[str, float]:
         samples, count = [lesson.sample for lesson in lessons], sum(len(lesson.advantages) for lesson in lessons)
@@ -195,7 +205,7 @@ class LocalLearner(_Reading):
         total = torch.stack(list(penalties.values())).sum() if penalties else None
         metrics["actor/grad_norm"], metrics["cl/penalty_grad_norm"] = self.optimiser.step(total)
         self.policy.adapters.version += 1
-        if self.critic:
+        if self.critic and shares[0].for_critic:
             columns = zip(*(share.for_critic for share in shares), strict=True)
             metrics["critic/loss"] = self.critic.fit(*(torch.cat(own).to(self.policy.model.device) for own in columns))
         return metrics

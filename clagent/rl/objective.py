@@ -23,8 +23,7 @@ def _joined(arrays: Sequence[Floats | Sequence[float] | None], like: Tensor) -> 
     return torch.from_numpy(np.concatenate([np.asarray(array) for array in arrays])).float().to(like.device)
 
 
-def _terms(passed: Forward, lessons: Sequence[Lesson], config: Config) -> dict[str, Tensor]:
-    "The loss at each decision, and what is logged about it."
+def _ppo_terms(passed: Forward, lessons: Sequence[Lesson], config: Config) -> dict[str, Tensor]:
     actor = config.actor_rollout_ref.actor
     logprobs, entropies = passed.scores(bonus=actor.entropy_coeff > 0)
     old = _joined([[lesson.sample.logprobs[n] for n in lesson.sample.decisions] for lesson in lessons], logprobs)
@@ -49,6 +48,14 @@ def _terms(passed: Forward, lessons: Sequence[Lesson], config: Config) -> dict[s
         terms["actor/loss"] = terms["actor/loss"] + actor.kl_loss_coef * terms["kl_divergence"]
     return terms
 
+# %% ../../nbs/rl/objective.ipynb #0d977005
+def _terms(passed: Forward, lessons: Sequence[Lesson], config: Config) -> dict[str, Tensor]:
+    "The loss at each decision, and what is logged about it. Each has the shape (decisions,)."
+    if lessons[0].accepted is None:
+        return _ppo_terms(passed, lessons, config)
+    loss = -passed.accepted_logprobs([tokens for lesson in lessons for tokens in lesson.accepted or ()])
+    return {"actor/loss": loss, "sft/loss": loss}
+
 # %% ../../nbs/rl/objective.ipynb #60402d0b
 @dataclass(frozen=True)
 class Share:
@@ -64,7 +71,7 @@ def objective(passed: Forward, lessons: Sequence[Lesson], count: int, config: Co
     sums = torch.stack([term.detach().sum() for term in terms.values()]).tolist()
     metrics = {key: total / count for key, total in zip(terms, sums, strict=True)}
     for_critic: tuple[Tensor, ...] = ()
-    if config.algorithm.has_critic:
+    if lessons[0].returns is not None:
         features = passed.features().cpu()
         values, returns = [lesson.values for lesson in lessons], [lesson.returns for lesson in lessons]
         for_critic = features, _joined(values, features), _joined(returns, features)

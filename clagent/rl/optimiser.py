@@ -55,6 +55,14 @@ class Optimiser:
             else torch.optim.SGD(tensors, config.lr, weight_decay=decay)
         )
 
+    @property
+    def lr(self) -> float:
+        return float(self._task.param_groups[0]["lr"])
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self._task.param_groups[0]["lr"] = value
+
     def step(self, penalty: Tensor | None = None) -> tuple[float, float]:
         "Take one step, and return the norms of the task's gradient and the penalty's."
         tensors = list(self.weights.values())
@@ -76,7 +84,7 @@ class Optimiser:
             for weight, pull in pulls:
                 if self.config.name == "adamw":
                     pull = _scaled(pull, self._task.state[weight], self.config.betas)
-                weight.sub_(pull, alpha=self.config.lr)
+                weight.sub_(pull, alpha=self.lr)
         return float(task_norm), float(penalty_norm)
 
     def clear(self) -> None:

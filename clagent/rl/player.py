@@ -6,38 +6,80 @@
 __all__ = ['ModelPlayer']
 
 # %% ../../nbs/rl/player.ipynb #f0182f35
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..core.config import Config
 from ..core.errors import InputError, RunError
-from ..core.records import Choices, Conversation, Request, Sample, Sampler, Tokens
+from ..core.records import Choices, Conversation, Episode, Request, Sample, Sampler, Tokens
 from ..core.seeds import derive_seed
 from ..memory.context import MEMORIES, Memory
 from ..policy.chat import Chat
-from ..policy.replies import ANSWER_END, choice_tree, chosen_actions, opening_tag
+from ..policy.replies import ANSWER_END, choice_tree, chosen_actions
 from ..policy.stateful import STATE_END, with_states
 from .game import Game
-from .prompting import Prompting
+from .prompting import Prompting, ReplyForm
 from .rollout import Move
 
 # %% ../../nbs/rl/player.ipynb #df28261a
 @dataclass
-class _Asking:
-    "Makes the request for a game's next turn."
+class ModelPlayer:
+    "Plays by sampling replies. The requests of all games go to the sampler together."
 
     sampler: Sampler
     chat: Chat
     config: Config
-    free: bool
+    free: bool  # even where a task lists its actions
     temperature: float
     memory: Memory | None = None  # by default, a new one of the kind that `config` names
+    top_p: float = 1.0
 
     def __post_init__(self) -> None:
         self._agent, self._limits = self.config.agent_proxy, self.config.actor_rollout_ref.rollout
-        self._memory = self.memory or MEMORIES[self.config.memory](self.config)
-        self._prompting = Prompting(self._agent, self._memory, self.free)
-        self._tagged, self._prefill = False, ""  # they depend on the task
+        self.prompting = Prompting(self._agent, self.memory or MEMORIES[self.config.memory](self.config), self.free)
+
+    def __call__(self, games: list[Game]) -> list[Move | None]:
+        conversations = {game: self.prompting.conversation(game) for game in games}
+        asked = self.requests(conversations)
+        replies = self._replies(list(asked.values()), self.prompting.form(games[0].task))
+        moves = {}
+        for (game, request), (reply, action, sample) in zip(asked.items(), replies, strict=True):
+            chosen = request.choices and chosen_actions(request.choices, action.tokens)
+            actions = chosen or self.prompting.actions(game, reply)
+            moves[game] = Move(actions, conversations[game].message, reply, sample)
+        return [moves.get(game) for game in games]
+
+    def requests(self, conversations: Mapping[Game, Conversation]) -> dict[Game, Request]:
+        "The request for the next turn of each game whose prompt fits."
+        asked = {game: request for game in conversations if (request := self._request(game, conversations[game]))}
+        if not asked and not (first := next(iter(conversations))).episode.turns:
+            raise InputError(
+                f"The first prompts of {first.task.tag} leave no room for a reply in {self._limits.max_model_len} "
+                "tokens. Raise actor_rollout_ref.rollout.max_model_len, or lower response_length."
+            )
+        return asked
+
+    def prompt(self, episode: Episode, conversation: Conversation, prefill: str, reply_tokens: int) -> Tokens | None:
+        "The longest prompt that leaves room for the reply. Whatever had to be cut is noted in `episode`."
+        if not episode.turns:
+            bare = next(Memory(self.config).prompts(conversation))
+            episode.task_tokens = len(self.chat.prompt(bare, prefill))
+        for messages in self.prompting.memory.prompts(conversation):
+            if len(prompt := self.chat.prompt(messages, prefill)) + reply_tokens <= self._limits.max_model_len:
+                return prompt
+            episode.trimmed = True
+        episode.overflow = True
+        return None
+
+    def _request(self, game: Game, conversation: Conversation) -> Request | None:
+        form = self.prompting.form(game.task)
+        choices = None if form.free else self._choices(game)
+        length = self._limits.response_length if choices is None else choices.depth
+        thought = form.thought_tokens and form.thought_tokens + len(self.chat.encode(f"{STATE_END}<answer>"))
+        if (prompt := self.prompt(game.episode, conversation, form.prefill, thought + length)) is None:
+            return None
+        seed = derive_seed(game.seed, len(game.episode.turns))
+        return Request(prompt, seed, self.temperature, length, ANSWER_END if form.tagged else None, choices, self.top_p)
 
     def _choices(self, game: Game) -> Choices:
         if not (actions := game.env.actions()):
@@ -45,55 +87,13 @@ class _Asking:
         per_turn = min(game.task.per_turn, game.actions_left)
         return choice_tree(self.chat, tuple(actions), per_turn, self._agent.action_sep)
 
-    def _prompt(self, game: Game, conversation: Conversation, room: int) -> Tokens | None:
-        if not game.episode.turns:
-            bare = next(Memory(self.config).prompts(conversation))
-            game.episode.task_tokens = len(self.chat.prompt(bare, self._prefill))
-        for messages in self._memory.prompts(conversation):
-            if len(prompt := self.chat.prompt(messages, self._prefill)) <= room:
-                return prompt
-            game.episode.trimmed = True
-        game.episode.overflow = True
-        return None
-
-    def _request(self, game: Game, conversation: Conversation) -> Request | None:
-        choices = None if self.free else self._choices(game)
-        length, state = self._limits.response_length if choices is None else choices.depth, self._memory.state_tokens
-        state += len(self.chat.encode(f"{STATE_END}<answer>")) if state else 0
-        if (prompt := self._prompt(game, conversation, self._limits.max_model_len - length - state)) is None:
-            return None
-        seed, stop = derive_seed(game.seed, len(game.episode.turns)), ANSWER_END if self._tagged else None
-        return Request(prompt, seed, self.temperature, length, stop, choices)
-
-# %% ../../nbs/rl/player.ipynb #d4b671ad
-class ModelPlayer(_Asking):
-    "Plays by sampling replies."
-
-    def __call__(self, games: list[Game]) -> list[Move | None]:
-        self._tagged = self.free and not games[0].task.converses
-        self._prefill = opening_tag(self._prompting.thinks) if self._tagged or self._memory.state_tokens else ""
-        conversations = {game: self._prompting.conversation(game) for game in games}
-        asked = {game: request for game in games if (request := self._request(game, conversations[game]))}
-        if not asked and not games[0].episode.turns:
-            raise InputError(
-                f"The first prompts of {games[0].task.tag} leave no room for a reply in {self._limits.max_model_len} "
-                "tokens. Raise actor_rollout_ref.rollout.max_model_len, or lower response_length."
-            )
-        moves = {}
-        for (game, request), (reply, action, sample) in zip(asked.items(), self._replies(asked), strict=True):
-            chosen = request.choices and chosen_actions(request.choices, action.tokens)
-            actions = chosen or self._prompting.actions(game, reply)
-            moves[game] = Move(actions, conversations[game].message, reply, sample)
-        return [moves.get(game) for game in games]
-
-    def _sample(self, games: Sequence[Game], requests: Sequence[Request]) -> list[Sample]:
-        return self.sampler.sample(requests)
-
-    def _replies(self, asked: dict[Game, Request]) -> list[tuple[str, Sample, Sample]]:
-        "For each game: the text of its reply, the part that is the action, and all that was sampled."
-        games, requests, decode = list(asked), list(asked.values()), self.chat.decode
-        if not (limit := self._memory.state_tokens):
-            return [(self._prefill + decode(own.tokens), own, own) for own in self._sample(games, requests)]
-        opening = "<answer>" * self._tagged
-        found = with_states(lambda batch: self._sample(games, batch), self.chat, requests, limit, opening)
-        return [(f"<think>{state}{STATE_END}{opening}{decode(own.tokens)}", own, whole) for state, own, whole in found]
+    def _replies(self, requests: list[Request], form: ReplyForm) -> list[tuple[str, Sample, Sample]]:
+        "For each request: the text of its reply, the part that is the action, and all that was sampled."
+        decode, opening = self.chat.decode, form.answer_tags[0]
+        if not form.thought_tokens:
+            return [(form.prefill + decode(sample.tokens), sample, sample) for sample in self.sampler.sample(requests)]
+        found = with_states(self.sampler.sample, self.chat, requests, form.thought_tokens, opening)
+        return [
+            (f"<think>{thought}{STATE_END}{opening}{decode(action.tokens)}", action, whole)
+            for thought, action, whole in found
+        ]

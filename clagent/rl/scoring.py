@@ -8,7 +8,7 @@ __all__ = ['inputs', 'micro_batches', 'Forward', 'forward', 'passes']
 # %% ../../nbs/rl/scoring.ipynb #9067e6d6
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
@@ -104,6 +104,22 @@ class Forward:
         order = torch.tensor([decision for decisions, _ in parts for decision in decisions]).argsort()
         table = torch.cat([part for _, part in parts])[order]
         return table[:, 0], table[:, 1]
+
+    def accepted_logprobs(self, accepted: Sequence[Tokens]) -> Tensor:
+        "For each decision, the log of the summed probability of its `accepted` tokens. Shape (decisions,)."
+        width, places = max(map(len, accepted)), list[int]()
+        kinds: _Kinds = defaultdict(lambda: defaultdict(list))
+        for kind, points in self.points.items():
+            for (node, allowed), taken in points.items():
+                for decision, _ in taken:
+                    for rank, token in enumerate(accepted[decision]):
+                        column = token if allowed is None else allowed.index(token)
+                        kinds[kind][node, allowed].append((len(places), column))
+                        places.append(decision * width + rank)
+        logprobs = replace(self, points=kinds).scores(bonus=False)[0]
+        table = logprobs.new_full((len(accepted) * width,), -torch.inf)
+        table[places] = logprobs
+        return table.view(-1, width).logsumexp(1)
 
     def distributions(self) -> list[Tensor]:
         "For each decision, the log-probabilities of all the tokens that were allowed."

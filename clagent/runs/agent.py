@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, cast
 
 from ..continual.base import BaseCLMethod
-from ..core.config import Config
+from ..core.config import Config, Rollout, ValKwargs
 from ..core.errors import InputError
 from ..core.records import Conversation, Episode, Request, Tokens
 from ..eval.general import general_ability
@@ -26,9 +26,10 @@ from ..policy.model import load_policy
 from ..policy.replies import choice_tree, chosen_actions
 from ..policy.sampler import LocalSampler
 from ..policy.speaker import SamplerSpeaker
+from ..policy.stateful import with_states
 from ..rl.learner import LocalLearner
 from ..rl.player import ModelPlayer
-from ..rl.rollout import Player
+from ..rl.prompting import PromptedPlayer
 from ..rl.step import train_step
 from ..rl.warm_start import warm_start
 from .checkpoint import load_checkpoint, save_checkpoint
@@ -63,7 +64,7 @@ class BaseAgent:
         self._learner: LocalLearner | None = None
         plan.method.seed = plan.config.seed
 
-    def _player(self, temperature: float) -> Player:
+    def _player(self, drawing: Rollout | ValKwargs) -> PromptedPlayer:
         raise NotImplementedError
 
     def decode(self, tokens: Tokens) -> str:
@@ -80,18 +81,22 @@ class BaseAgent:
         if self._learner:
             self._learner.start_task()
 
-    def _train(self, player: Player, tag: str, step: int) -> tuple[list[Episode], dict[str, float]]:
+    def _train(self, player: PromptedPlayer, tag: str, step: int) -> tuple[list[Episode], dict[str, float]]:
         plan, learner = self.plan, self._learner if self.plan.method.trains else None
-        return train_step(player, learner, plan.tasks[tag], plan.config, step, plan.method.on_rollout)
+        phase, source = plan.phase(step), plan.sources.get(tag)
+        if learner and step > 1 and phase.objective != plan.phase(step - 1).objective:
+            learner.start_task(new_objective=True)
+        observe = plan.method.on_rollout
+        return train_step(player, learner, plan.tasks[tag], plan.config, step, observe, plan.held_out, phase, source)
 
     def train(self, tag: str, step: int) -> tuple[list[Episode], dict[str, float]]:
-        return self._train(self._player(self._rollout.temperature), tag, step)
+        return self._train(self._player(self._rollout), tag, step)
 
     def general_ability(self) -> dict[str, float]:
         return {}
 
     def score(self, tag: str, split: Literal["val", "test"]) -> Score:
-        sizes, player = self.plan.config.es_manager, self._player(self._rollout.val_kwargs.temperature)
+        sizes, player = self.plan.config.es_manager, self._player(self._rollout.val_kwargs)
         return evaluate(player, self.plan.tasks[tag], split, getattr(sizes, split), sizes.format_penalty)
 
     def save(self, folder: Path, notes: dict[str, Any]) -> None:
@@ -109,17 +114,22 @@ class BaseAgent:
             self._started.close()
 
 # %% ../../nbs/runs/agent.ipynb #8fe2a3f8
+def _top_p(drawing: Rollout | ValKwargs) -> dict[str, float]:
+    return {} if drawing.top_p == 1 else {"top_p": drawing.top_p}  # some models refuse the parameter
+
+
 class _HostedAgent(BaseAgent):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self._client = self._started.enter_context(closing(Client(plan.config.endpoint, "OPENAI_API_KEY")))
-        self.memory.speaker = self._speaker(self._rollout.val_kwargs.temperature)
+        self.memory.speaker = self._speaker(self._rollout.val_kwargs)
 
-    def _speaker(self, temperature: float) -> HostedSpeaker:
-        return HostedSpeaker(self._client, self.plan.config.model_path, temperature, self._rollout.response_length)
+    def _speaker(self, drawing: Rollout | ValKwargs) -> HostedSpeaker:
+        model, length = self.plan.config.model_path, self._rollout.response_length
+        return HostedSpeaker(self._client, model, drawing.temperature, length, options=_top_p(drawing))
 
-    def _player(self, temperature: float) -> HostedPlayer:
-        return HostedPlayer(self._speaker(temperature), self.plan.config, self.memory)
+    def _player(self, drawing: Rollout | ValKwargs) -> HostedPlayer:
+        return HostedPlayer(self._speaker(drawing), self.plan.config, self.memory)
 
 # %% ../../nbs/runs/agent.ipynb #3427e6f8
 def _as_the_method_wants(config: Config, method: BaseCLMethod) -> Config:
@@ -138,17 +148,17 @@ class Agent(BaseAgent):
         method, config = plan.method, _as_the_method_wants(plan.config, plan.method)
         method.policy = policy = load_policy(config)
         method.adapters = policy.adapters
-        free = plan.reply_mode == "free" or bool(self.memory.state_tokens)
+        free = plan.reply_mode != "choice" or bool(self.memory.state_tokens or config.agent_proxy.thought_tokens)
         self.learner, self._sampler, back_ends = start_back_ends(policy, config, method, free)
         self._started.enter_context(back_ends)
         self._started.callback(release_freed_memory)
         self.memory.speaker = SamplerSpeaker(self._sampler, policy.chat, self._rollout)
         self._learner = self.learner
 
-    def _player(self, temperature: float) -> ModelPlayer:
+    def _player(self, drawing: Rollout | ValKwargs) -> ModelPlayer:
         self._sampler.forget()
         chat, free = self.learner.policy.chat, self.plan.reply_mode == "free"
-        return ModelPlayer(self._sampler, chat, self.plan.config, free, temperature, self.memory)
+        return ModelPlayer(self._sampler, chat, self.plan.config, free, drawing.temperature, self.memory, drawing.top_p)
 
     def decode(self, tokens: Tokens) -> str:
         return self.learner.policy.chat.decode(tokens)
@@ -156,23 +166,33 @@ class Agent(BaseAgent):
     def choose(self, instruction: str, observation: str, actions: Sequence[str]) -> str:
         chat, messages = self.learner.policy.chat, next(self.memory.prompts(Conversation(instruction, (), observation)))
         choices = choice_tree(chat, tuple(actions))
-        (sample,) = self._sampler.sample([Request(chat.prompt(messages), temperature=0, choices=choices)])
+        if limit := self.plan.config.agent_proxy.thought_tokens:
+            request = Request(chat.prompt(messages, "<think>"), temperature=0, choices=choices)
+            [(_, sample, _)] = with_states(self._sampler.sample, chat, [request], limit, "")
+        else:
+            (sample,) = self._sampler.sample([Request(chat.prompt(messages), temperature=0, choices=choices)])
         return chosen_actions(choices, sample.tokens)[0]
 
     def warm_start(self) -> dict[str, float]:
         tasks = [self.plan.tasks[tag] for tag in self.plan.config.warm_start.tasks or [self.plan.stages[0].task]]
-        return warm_start(self._player(self._rollout.temperature), self.learner.policy, tasks, self.plan.config)
+        return warm_start(self._player(self._rollout), self.learner.policy, tasks, self.plan.config, self.plan.held_out)
 
     def _through_gateway(self, tag: str, step: int) -> tuple[list[Episode], dict[str, float]]:
         config, limits, version = self.plan.config, self._rollout, self.learner.policy.adapters.version
         engine = cast(Server, cast(VllmSampler, self._sampler).current())
         address = (config.endpoint.gateway or "").rstrip("/").removesuffix("/v1")
         with closing(Client(config.endpoint.model_copy(update={"url": address}), "VLLM_API_KEY")) as client:
-            speaker = HostedSpeaker(client, engine.model, limits.temperature, limits.response_length)
+            speaker = HostedSpeaker(
+                client, engine.model, limits.temperature, limits.response_length, options=_top_p(limits)
+            )
             return self._train(GatewayPlayer(speaker, config, self.memory, version), tag, step)
 
     def train(self, tag: str, step: int) -> tuple[list[Episode], dict[str, float]]:
-        if self.plan.config.endpoint.gateway and self.plan.tasks[tag].converses:
+        if (
+            self.plan.config.endpoint.gateway
+            and self.plan.tasks[tag].converses
+            and self.plan.phase(step).objective == "rl"
+        ):
             return self._through_gateway(tag, step)
         sampler = self._sampler
         with self.learner.policy.reusing(sampler.cache) if isinstance(sampler, LocalSampler) else nullcontext():

@@ -29,7 +29,7 @@ from .idle import warn_of_idle
 from .inputs import check_unchanged, current_inputs, file_inputs, is_bound, pinned, recorded_inputs
 from .layers import command_line_layer, environment_layer, merged
 from .moving import move
-from .plan import Plan, make_plan
+from .plan import Plan, check_demonstrations, make_plan
 from .progress import Progress
 from .run import Run, load_run
 from .saved import branch, check_branch, find_checkpoint
@@ -140,6 +140,7 @@ def check_plan(plan: Plan) -> Plan:
     check_trackers(config)
     for tag in config.tasks:
         plan.tasks[tag].check_trainable()
+    check_demonstrations(plan)
     if config.benchmark.name and config.benchmark.checkpoint:
         find_checkpoint(config.benchmark.checkpoint)
     if not stream.resume_checkpoint:

@@ -14,6 +14,7 @@ from typing import Any
 from ..core.errors import ClagentWarning, RunError
 from ..eval.scores import heuristic_score, random_score
 from ..eval.transfer import transfer_metrics
+from ..rl.held_out import without_held_out
 from .agent import BaseAgent, make_agent
 from .folder import TEST_TABLES, RunFolder
 from .health import Watch
@@ -57,7 +58,7 @@ def _baselines(plan: Plan) -> dict[str, list[float | None]]:
 class _Experiment:
     def __init__(self, plan: Plan, run: RunFolder, on_step: Callable[[], None]) -> None:
         self.plan, self.run, self.on_step, self.trainer = plan, run, on_step, plan.config.trainer
-        self.keeper = Keeper(run, self.trainer, [0, *(stage.steps[-1] for stage in plan.stages)])
+        self.keeper = Keeper(run, self.trainer, [0, *(span.steps[-1] for span in (*plan.stages, *plan.phases))])
         self.step, self._watch = 0, Watch() if plan.method.trains else lambda row: None
         self._saving = 0.0  # seconds. A step's row is written before its checkpoint, so the next row has them
         self.agent = make_agent(plan)
@@ -86,10 +87,11 @@ class _Experiment:
         self.step += 1
         tag, last, memory = stage.task_at(self.step), self.step == stage.steps[-1], self.agent.memory
         episodes, metrics = self.agent.train(tag, self.step)
-        validate = memory.update(episodes) or (trainer.test_freq > 0 and (last or self.step % trainer.test_freq == 0))
+        phase, asked = self.plan.phase(self.step), memory.update(without_held_out(episodes, self.plan.held_out))
+        due = trainer.test_freq > 0 and (last or self.step == phase.steps[-1] or self.step % trainer.test_freq == 0)
         row = {"task": tag, "cl/current_task_idx": index, **metrics, **memory.metrics()}
         self._watch({"step": self.step, **row})
-        self._finish_step(row, tag, validate, last)
+        self._finish_step(row, tag, asked or due, last)
         if self.keeper.due(self.step):
             self.run.save_episodes("train", self.step, episodes, self.agent.decode)
             self._save(tag)

@@ -52,6 +52,8 @@ class Watch:
         self._recent, self._warned = dict[str, list[Mapping[str, Any]]](), set[str]()
 
     def __call__(self, row: Mapping[str, Any]) -> None:
+        if "sft/turns" in row or "train/success" not in row:  # demonstrations always give a signal
+            return
         tag = row["task"]
         self._recent[tag] = [*self._recent.get(tag, []), row][-WINDOW:]
         if tag not in self._warned and (advice := diagnose(self._recent[tag])):

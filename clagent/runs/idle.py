@@ -16,6 +16,23 @@ from .layers import command_line_layer, environment_layer, merged
 from .plan import Plan
 
 # %% ../../nbs/runs/idle.ipynb #2a6b1faa
+def _idle_objectives(plan: Plan) -> Iterator[tuple[str, str]]:
+    actor = (
+        "optim.lr",
+        "clip_ratio_low",
+        "clip_ratio_high",
+        "clip_ratio_c",
+        "entropy_coeff",
+        "kl_loss_coef",
+        "ppo_epochs",
+    )
+    of_reward = ["algorithm", "critic", "es_manager.train", "ppo_mini_batch_size", "agent_proxy.reward_normalization"]
+    of_reward += [f"actor_rollout_ref.actor.{key}" for key in actor]
+    of_reward += [f"actor_rollout_ref.rollout.{key}" for key in ("rollout_filter_ratio", "state_filter_share")]
+    unread = {"rl": ["sft"], "sft": ["sft.steps", *of_reward], "sft+rl": []}
+    return ((key, f"with objective={plan.config.objective}") for key in unread[plan.config.objective])
+
+
 def _idle_memories(plan: Plan) -> Iterator[tuple[str, str]]:
     config, parts = plan.config, plan.memory.split("+")
     sections = {"replay": "experience_replay", "mem0": "mem0", "mem1": "mem1", "graph": "graph"}
@@ -38,6 +55,9 @@ def _idle(plan: Plan) -> Iterator[tuple[str, str]]:
     if plan.reply_mode == "choice":
         for key in "agent_proxy.enable_think", "actor_rollout_ref.rollout.response_length":
             yield key, "with choice replies (see agent_proxy.reply_mode)"
+    if plan.reply_mode == "free" or plan.memory == "mem1":
+        yield "agent_proxy.thought_tokens", "with free replies or memory=mem1"
+    yield from _idle_objectives(plan)
     yield from _idle_memories(plan)
     if not config.kg.train:
         yield "kg", "outside `clagent kg train`"
@@ -57,8 +77,8 @@ def _idle(plan: Plan) -> Iterator[tuple[str, str]]:
             (f"warm_start.{key}", "while warm_start.steps is 0") for key in ("source", "tasks", "env_groups", "lr")
         )
     unread = [] if config.algorithm.has_critic else ["critic", "algorithm.gamma", "algorithm.lam"]
-    unread += [] if estimator in ("bi_level_gae", "same_state") else ["algorithm.high_level_gamma"]
-    unread += [] if estimator == "grpo" else ["algorithm.norm_adv_by_std_in_grpo"]
+    unread += [] if estimator in ("bi_level_gae", "same_state", "graphgpo") else ["algorithm.high_level_gamma"]
+    unread += [] if estimator in ("grpo", "graphgpo") else ["algorithm.norm_adv_by_std_in_grpo"]
     yield from ((key, f"with algorithm.adv_estimator={estimator}") for key in unread)
     if config.agent_proxy.reward_normalization.method == "identity":
         yield "agent_proxy.reward_normalization.grouping", "with reward_normalization.method=identity"

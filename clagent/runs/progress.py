@@ -29,9 +29,12 @@ def _line(rows: Sequence[Mapping[str, Any]], stage_ends: Sequence[int]) -> str:
     testing = fmean(row["timing_s/testing"] for row in rows if row["step"] in (0, *stage_ends))
     left = (stage_ends[-1] - last["step"]) * fmean(row["timing_s/step"] for row in recent)
     left += testing * sum(end > last["step"] for end in stage_ends)
-    success = fmean(row["train/success"] for row in recent)
+    shown = {"train/success": "success", "sft/loss": "loss"}
+    means = (
+        f"{name} {fmean(row[key] for row in recent if key in row):.2f}  " for key, name in shown.items() if key in last
+    )
     return (
-        f"step {last['step']}/{stage_ends[-1]}  {last['task']}  success {success:.2f}  "
+        f"step {last['step']}/{stage_ends[-1]}  {last['task']}  {''.join(means)}"
         f"{_clock(last['timing_s/total'])} gone, about {_clock(left)} left"
     )
 

@@ -98,7 +98,7 @@ class _Results(BaseModel):
 
 class StreamResults(_Results):
     method: str
-    reply_mode: Literal["free", "choice"]
+    reply_mode: Literal["free", "choice", "mixed"]
     sequential: StrictBool = True
     tasks: list[str]
     stage_ends: list[StrictInt]

@@ -48,5 +48,7 @@ class GatewayPlayer(HostedPlayer):
 
     def _ask(self, messages: Sequence[Message], seed: int, length: int) -> tuple[Said, Sample | None]:
         session = f"clagent-{uuid.uuid4().hex}"
-        speaker = replace(self.speaker, path=f"/sessions/{session}/v1/chat/completions", options=PLAIN)
+        speaker = replace(
+            self.speaker, path=f"/sessions/{session}/v1/chat/completions", options={**PLAIN, **self.speaker.options}
+        )
         return speaker(messages, seed, length), traced(speaker.client, session, 1, self.version)[0]

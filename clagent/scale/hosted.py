@@ -72,9 +72,12 @@ class HostedPlayer:
     config: Config
     memory: Memory
 
+    @property
+    def prompting(self) -> Prompting:
+        return Prompting(self.config.agent_proxy, self.memory, free=True)
+
     def __call__(self, games: list[Game]) -> list[Move | None]:
-        self._prompting = Prompting(self.config.agent_proxy, self.memory, free=True)
-        conversations = [(game, self._prompting.conversation(game)) for game in games]
+        conversations = [(game, self.prompting.conversation(game)) for game in games]
         jobs = [(game, own, list(self.memory.prompts(own))) for game, own in conversations]
         moves = self.speaker.client.each(lambda job: self._move(*job), jobs)
         if not any(moves) and not games[0].episode.turns:
@@ -96,6 +99,6 @@ class HostedPlayer:
                 bare = next(Memory(self.config).prompts(conversation))
                 episode.task_tokens = round(prompt * _length(bare) / _length(messages))
             reply = reply if game.task.converses else "".join(reply.partition(ANSWER_END)[:2])
-            return Move(self._prompting.actions(game, reply), conversation.message, reply, sample, (prompt, used))
+            return Move(self.prompting.actions(game, reply), conversation.message, reply, sample, (prompt, used))
         episode.overflow = True
         return None

@@ -64,14 +64,15 @@ def check_back_ends(config: Config, method: BaseCLMethod, reply_mode: str) -> No
         check_url(config.endpoint.url)
     if config.endpoint.gateway:
         check_url(config.endpoint.gateway, "endpoint.gateway", "VLLM_API_KEY")
-        if not (config.sampler == "vllm" and config.endpoint.url and reply_mode == "free") or config.memory == "mem1":
+        if not (config.sampler == "vllm" and config.endpoint.url and reply_mode != "choice") or config.memory == "mem1":
             raise InputError("endpoint.gateway needs sampler=vllm, endpoint.url and free replies, and not mem1.")
     if config.sampler == "openai":
         _check_hosted(config, method, reply_mode)
     if config.sampler == "vllm":
         peak_rank(config, method)
         rollout = config.actor_rollout_ref.rollout
-        if reply_mode == "free" and max(rollout.temperature, rollout.val_kwargs.temperature) > 2:
+        writes = reply_mode != "choice" or config.agent_proxy.thought_tokens
+        if writes and max(rollout.temperature, rollout.val_kwargs.temperature) > 2:
             raise InputError("vLLM samples free replies at a temperature of 2 at most.")
     for package, extra in _packages(config).items():
         check_installed(package, extra)

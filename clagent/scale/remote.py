@@ -81,20 +81,20 @@ class RemoteLearner(LocalLearner):
         super().load(parts)
         self._newer = "here"
 
-    def start_task(self) -> None:
+    def start_task(self, new_objective: bool = False) -> None:
         self._pull()
-        super().start_task()
+        super().start_task(new_objective)
         self._newer = "here"
 
     def values(self, samples: Sequence[Sample]) -> list[Floats]:
         self.push()
         return list(self.crew.call("values", samples)[0]) if self.critic else []
 
-    def update(self, episodes: Sequence[Sequence[Lesson]]) -> dict[str, float]:
+    def optimise(self, batches: list[list[Lesson]], lr: float) -> dict[str, float]:
         self.push()
         idle = getattr(self.method.penalty, "__func__", None) is BaseCLMethod.penalty  # then it need not travel
         parcel = wrap(None if idle else self.method, self.policy)
-        metrics, weights, held = self.crew.call("update", episodes, parcel, generators())[0]
+        metrics, weights, held = self.crew.call("update", batches, lr, parcel, generators())[0]
         self.policy.adapters.assign(weights[""])
         vars(self.method).update(unwrap(held, self.policy))
         self._newer, self._sent = "there", self.policy.adapters.version

@@ -107,7 +107,7 @@ class Replica:
         return self.learner.values(samples)
 
     def update(
-        self, episodes: Sequence[Sequence[Lesson]], parcel: Parcel, drawing: tuple[Any, ...]
+        self, batches: list[list[Lesson]], lr: float, parcel: Parcel, drawing: tuple[Any, ...]
     ) -> tuple[dict[str, float], State, Parcel] | None:
         "The metrics, the new weights, and what the method holds now."
         policy = self.learner.policy
@@ -117,7 +117,7 @@ class Replica:
         method = unwrap(parcel, policy)
         self.learner.penalty = method.penalty if method else dict
         _follow(*drawing)
-        metrics = self.learner.update(episodes)
+        metrics = self.learner.optimise(batches, lr)
         return (
             None
             if self.rank

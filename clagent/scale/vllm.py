@@ -55,7 +55,7 @@ def _job(reply: Reply) -> Job:
     request = reply.request
     ends = {"stop_token_ids": sorted(reply.chat.stop_tokens), "stop": [request.stop] if request.stop else []}
     drawing = {"seed": request.seed % 2**63, "temperature": request.temperature, "max_tokens": request.max_tokens}
-    return request.prompt, ends | drawing
+    return request.prompt, ends | drawing | {"top_p": request.top_p}
 
 
 def _write(engine: Engine, replies: Sequence[Reply]) -> None:
