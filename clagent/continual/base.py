@@ -48,7 +48,7 @@ class BaseCLMethod:
         "Called before a task's first step, with the checkpoint that the previous task ended on."
 
     def on_task_end(self, task_idx: int, task_name: str, checkpoint_path: str) -> None:
-        "Called when a task has been trained, evaluated and saved."
+        "Called when a task has been trained, evaluated and saved. If it changes the adapters, the last two are redone."
 
     def on_rollout(self, task_name: str, episodes: Sequence[Episode]) -> None:
         "Called with each training rollout, before the update that it gives."

@@ -106,8 +106,8 @@ class Rollout(Settings):
     top_p: Annotated[float, Field(gt=0, le=1, strict=True)] = 1.0
     "They draw from the fewest tokens that hold this share of the probability."
     val_kwargs: ValKwargs = ValKwargs()
-    max_model_len: Count = 2048
-    "Tokens in a prompt and its reply. A longer context loses its oldest turns."
+    max_model_len: Count | None = None
+    "Tokens in a prompt and its reply; by default, all that the model takes. A longer context loses its oldest turns."
     response_length: Count = 128
     "Tokens in a free reply."
     rollout_filter_ratio: Annotated[float, Field(gt=0, le=1, strict=True)] = 1.0

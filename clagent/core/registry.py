@@ -21,6 +21,7 @@ from typing import Any, Generic, TypeVar
 from .cells import plugin_cells
 from .errors import InputError, unknown
 from .fingerprint import fingerprint
+from .hooks import check_hooks
 
 # %% ../../nbs/core/registry.ipynb #3362db2c
 _T = TypeVar("_T")
@@ -74,6 +75,7 @@ def registering(decorator: str, name: str, base: type, add: Callable[[str, Any],
     def register(cls: _C) -> _C:
         if not (isinstance(cls, type) and issubclass(cls, base)):
             raise InputError(f"To be registered, {name!r} has to be a subclass of clagent.{base.__name__}.")
+        check_hooks(cls, base)
         add(name, cls)
         return cls
 

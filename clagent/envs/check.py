@@ -21,7 +21,7 @@ from ..core.registry import PLUGIN_PREFIX, load_plugins
 from .base import Env
 from .contract import CHECKS, Make, doubt
 from .probe import Broken, Hung, Probe, expect, short, traces
-from .registry import arguments_for, env_factory
+from .registry import constructor, env_factory
 
 # %% ../../nbs/envs/check.ipynb #211849a4
 _SECONDS = 60.0  # for one call
@@ -77,16 +77,14 @@ def _recipe(subject: Env | type[Env] | str, settings: dict[str, Any]) -> _Recipe
     if isinstance(subject, str):
         return env_factory(subject, **settings)
     if isinstance(subject, type) and issubclass(subject, Env):
-        cls, arguments = subject, arguments_for(subject, settings, subject.__name__)
-    elif not isinstance(subject, Env):
+        return constructor(subject, settings, subject.__name__)
+    if not isinstance(subject, Env):
         raise InputError(f"check_env takes a tag, a subclass of clagent.Env or an instance, not {short(subject)}.")
-    elif settings:
+    if settings:
         raise InputError("An instance already has its settings. Give check_env the tag or the class with them.")
-    elif getattr(subject, "config", None) is not None and len(inspect.signature(type(subject)).parameters) == 1:
-        cls, arguments = type(subject), (subject.config,)
-    else:
-        return lambda: copy.deepcopy(subject)
-    return lambda: cls(*arguments)
+    if getattr(subject, "config", None) is not None and len(inspect.signature(type(subject)).parameters) == 1:
+        return lambda: type(subject)(subject.config)
+    return lambda: copy.deepcopy(subject)
 
 # %% ../../nbs/envs/check.ipynb #47637e07
 def check_env(env: Env | type[Env] | str, /, **settings: Any) -> None:

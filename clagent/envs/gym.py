@@ -14,7 +14,7 @@ from pydantic import Field
 
 from ..core.errors import InputError, RunError, require
 from ..core.schema import Settings
-from .base import Env
+from .base import Env, as_flag
 from .registry import register_env
 
 # %% ../../nbs/envs/gym.ipynb #e14b4dbd
@@ -142,7 +142,7 @@ class GymnasiumEnv(Env):
 
     def _judge(self, reward: float, terminated: bool, info: dict[str, Any]) -> bool:
         if self.config.success is None and (own := info.get("is_success", info.get("success"))) is not None:
-            return bool(own)
+            return as_flag(own, "The Gymnasium environment's info['is_success'] or info['success']")
         if not isinstance(self._rule, str):
             return self._total >= self._rule
         return {"rewarded": terminated and reward > 0, "terminated": terminated, "survived": not terminated}[self._rule]

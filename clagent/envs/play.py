@@ -15,7 +15,7 @@ import typing
 from pydantic import BaseModel
 
 from ..core.errors import InputError, printable
-from .base import Env
+from .base import Env, as_flag
 from .registry import ENVS
 
 # %% ../../nbs/envs/play.ipynb #75126f8c
@@ -40,7 +40,7 @@ def _episode(env: Env, seed: int) -> str:
         total, valid = total + reward, info.get("valid", True)
         _say(f"\n{observation}\nReward: {reward:g}" + ("" if valid else " (not a valid action)"))
         if done:
-            return f"{'Won' if info.get('success') else 'Lost'}. Total reward: {total:g}"
+            return f"{'Won' if as_flag(info.get('success'), 'success') else 'Lost'}. Total reward: {total:g}"
         left -= bool(valid)
     return f"Lost: out of actions. Total reward: {total:g}"
 

@@ -42,12 +42,14 @@ _WINDOW = 128
 
 
 def _passages(policy: Policy, text: str, budget: int) -> Iterator[Tokens]:
-    "Paragraphs, cut to a window, up to `budget` predicted tokens in all."
+    "Paragraphs, cut to a window, up to `budget` predicted tokens in all. Each begins as the tokenizer begins a text."
+    tokenizer = policy.chat.tokenizer
+    bos = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
     for paragraph in text.split("\n\n"):
         words = " ".join(paragraph.split(maxsplit=budget + 1)[: budget + 1])
-        tokens = policy.chat.tokenizer.encode(words, add_special_tokens=False, split_special_tokens=True, verbose=False)
-        for start in range(0, len(tokens) - 1, _WINDOW):
-            yield (passage := tuple(tokens[start : start + min(_WINDOW, budget) + 1]))
+        tokens = tokenizer.encode(words, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        for start in range(0, len(bos) + len(tokens) - 1, _WINDOW):
+            yield (passage := (*bos, *tokens[start : start + min(_WINDOW, budget) + 1 - len(bos)]))
             if not (budget := budget - len(passage) + 1):
                 return
 

@@ -8,6 +8,7 @@ __all__ = ['Chat']
 # %% ../../nbs/policy/chat.ipynb #7d497662
 import re
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
@@ -17,14 +18,22 @@ from ..core.errors import InputError
 from ..core.records import Message, Tokens
 
 # %% ../../nbs/policy/chat.ipynb #66934b7e
-class Chat:
-    "A tokenizer and its chat template."
+_HIDDEN = {"<think>": "\ufdd0", "</think>": "\ufdd1"}  # Unicode sets these characters aside for such use
+_EMPTY_THOUGHT = r"(?:<think>\s*)?</think>\s*"
+_DAY = datetime(2024, 7, 26)
 
-    def __init__(self, tokenizer: Any, stop_tokens: Iterable[int] = ()) -> None:
+
+class Chat:
+    "A tokenizer and its chat template, for a model that takes `context_length` tokens."
+
+    def __init__(self, tokenizer: Any, stop_tokens: Iterable[int] = (), context_length: int | None = None) -> None:
         if not tokenizer.chat_template:
             raise InputError("This tokenizer has no chat template. Use a chat model, or set chat_template.")
         self.tokenizer = tokenizer
-        special = {token.content: n for n, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self.context_length: int = context_length or tokenizer.model_max_length
+        added = tokenizer.added_tokens_decoder.items()
+        special = {token.content: n for n, token in added if token.special and token.content not in _HIDDEN}
+        self._special = frozenset(special.values())
         self._control = re.compile("|".join(map(re.escape, special)) or "(?!)")
         try:
             ending = self._write([("user", "?"), ("assistant", "@@")], False).rpartition("@@")[2]
@@ -37,9 +46,10 @@ class Chat:
         self._has_system = self._takes_system()
         self.prompt = lru_cache(maxsize=1024)(self._prompt)  # a group asks for the same prompt many times
 
-    def _write(self, messages: Sequence[Message], for_reply: bool) -> str:
+    def _write(self, messages: Sequence[Message], for_reply: bool, **options: bool) -> str:
         chat = [{"role": role, "content": text} for role, text in messages]
-        return str(self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=for_reply))
+        fixed = {"tokenize": False, "add_generation_prompt": for_reply, "strftime_now": _DAY.strftime}
+        return str(self.tokenizer.apply_chat_template(chat, **fixed, **options))
 
     def _takes_system(self) -> bool:
         try:
@@ -54,14 +64,27 @@ class Chat:
     def _encode(self, text: str) -> Tokens:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def _prompt(self, messages: tuple[Message, ...], prefill: str = "") -> Tokens:
-        "The tokens that ask for a reply to `messages`, which begins with `prefill`."
+    def _prompt(self, messages: tuple[Message, ...], prefill: str | None = "") -> Tokens:
+        "The tokens that ask for a reply to `messages`, which begins with `prefill`, or as the template has it."
         if messages[0][0] == "system" and not self._has_system:
             messages = (("user", f"{messages[0][1]}\n\n{messages[1][1]}"), *messages[2:])
-        return self._encode(self._write([(role, self._inert(text)) for role, text in messages], True) + prefill)
+        shown = [(role, self._inert(text)) for role, text in messages]
+        for tag, mark in _HIDDEN.items():
+            shown = [(role, text.replace(mark, "").replace(tag, mark)) for role, text in shown]
+        if prefill is None:
+            text = self._write(shown, True)
+        elif prefill.startswith("<think>"):
+            text = re.sub(rf"(?:{_EMPTY_THOUGHT}|<think>\s*)\Z", "", self._write(shown, True)) + prefill
+        else:
+            text = self._write(shown, True, enable_thinking=False)
+            text = re.sub(r"(<think>\s*)\Z", r"\1\n</think>\n\n", text) + prefill
+        text = re.sub(f"{_EMPTY_THOUGHT}(?={_HIDDEN['<think>']})", "", text)
+        for tag, mark in _HIDDEN.items():
+            text = text.replace(mark, tag)
+        return self._encode(text)
 
     def encode(self, text: str) -> Tokens:
         return self._encode(self._inert(text))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(list(tokens), skip_special_tokens=True))
+        return str(self.tokenizer.decode([token for token in tokens if token not in self._special]))

@@ -97,7 +97,8 @@ def _trunk(model: Any, first_adapted: str) -> Trunk | None:
 # %% ../../nbs/policy/model.ipynb #e2eafc66
 def chat_of(model: Any, tokenizer: Any) -> Chat:
     ends = model.generation_config.eos_token_id
-    return Chat(tokenizer, [ends] if isinstance(ends, int) else ends or [])
+    length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return Chat(tokenizer, [ends] if isinstance(ends, int) else ends or [], length)
 
 
 class Policy:

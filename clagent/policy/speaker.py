@@ -29,9 +29,9 @@ class SamplerSpeaker:
         self, messages: Sequence[Message], seed: int = 0, max_tokens: int | None = None, state_tokens: int = 0
     ) -> Said:
         chat, length = self._chat, max_tokens or self._limits.response_length
-        prompt = chat.prompt(tuple(messages), "<think>" * bool(state_tokens))
+        prompt = chat.prompt(tuple(messages), "<think>" if state_tokens else None)
         room = length + (state_tokens and state_tokens + len(chat.encode(STATE_END)))
-        if len(prompt) + room > self._limits.max_model_len:
+        if len(prompt) + room > (self._limits.max_model_len or chat.context_length):
             raise ContextFull(f"{len(prompt):,} tokens and a reply of {room:,} are over max_model_len.")
         drawing = self._limits.val_kwargs
         request = Request(prompt, seed, drawing.temperature, length, top_p=drawing.top_p)

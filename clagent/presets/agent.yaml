@@ -4,4 +4,4 @@ continual_learning:
   method: {name: frozen}
 lora: {rank: 1, top_layers: 1}
 actor_rollout_ref:
-  rollout: {max_model_len: 8192, response_length: 512}
+  rollout: {response_length: 512}

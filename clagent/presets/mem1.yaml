@@ -19,7 +19,6 @@ actor_rollout_ref:
     optim: {lr: 5.0e-5}
     entropy_coeff: 0
   rollout:
-    max_model_len: 8192
     response_length: 48
     val_kwargs: {temperature: 0}
 continual_learning: {steps_per_task: 12}

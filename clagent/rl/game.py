@@ -14,6 +14,7 @@ from typing import Any
 from ..core.errors import ClagentWarning, RunError
 from ..core.records import Episode, Turn
 from ..core.seeds import derive_seed
+from ..envs.base import as_flag
 from ..envs.task import Task
 
 # %% ../../nbs/rl/game.ipynb #f19838ca
@@ -35,14 +36,15 @@ class Game:
         for action in actions:
             self.observation, gained, done, info = self._step(action)
             reward += float(gained)
-            if info.get("valid", True):
+            done = as_flag(done, f"{self.task.tag}'s done")
+            if as_flag(info.get("valid", True), f"{self.task.tag}'s info['valid']"):
                 taken.append(action)
                 self.actions_left -= 1
             else:
                 valid = False
-            self.episode.success = bool(done and info.get("success", False))
+            self.episode.success = done and as_flag(info.get("success"), f"{self.task.tag}'s info['success']")
             self.episode.metrics |= {str(name): float(value) for name, value in info.get("metrics", {}).items()}
-            self.over = bool(done) or self.actions_left == 0
+            self.over = done or self.actions_left == 0
             if self.over:
                 break
         valid = valid and bool(taken)

@@ -36,6 +36,7 @@ class ModelPlayer:
 
     def __post_init__(self) -> None:
         self._agent, self._limits = self.config.agent_proxy, self.config.actor_rollout_ref.rollout
+        self._room = self._limits.max_model_len or self.chat.context_length
         self.prompting = Prompting(self._agent, self.memory or MEMORIES[self.config.memory](self.config), self.free)
 
     def __call__(self, games: list[Game]) -> list[Move | None]:
@@ -54,18 +55,20 @@ class ModelPlayer:
         asked = {game: request for game in conversations if (request := self._request(game, conversations[game]))}
         if not asked and not (first := next(iter(conversations))).episode.turns:
             raise InputError(
-                f"The first prompts of {first.task.tag} leave no room for a reply in {self._limits.max_model_len} "
+                f"The first prompts of {first.task.tag} leave no room for a reply in {self._room} "
                 "tokens. Raise actor_rollout_ref.rollout.max_model_len, or lower response_length."
             )
         return asked
 
-    def prompt(self, episode: Episode, conversation: Conversation, prefill: str, reply_tokens: int) -> Tokens | None:
+    def prompt(
+        self, episode: Episode, conversation: Conversation, prefill: str | None, reply_tokens: int
+    ) -> Tokens | None:
         "The longest prompt that leaves room for the reply. Whatever had to be cut is noted in `episode`."
         if not episode.turns:
             bare = next(Memory(self.config).prompts(conversation))
             episode.task_tokens = len(self.chat.prompt(bare, prefill))
         for messages in self.prompting.memory.prompts(conversation):
-            if len(prompt := self.chat.prompt(messages, prefill)) + reply_tokens <= self._limits.max_model_len:
+            if len(prompt := self.chat.prompt(messages, prefill)) + reply_tokens <= self._room:
                 return prompt
             episode.trimmed = True
         episode.overflow = True
@@ -91,7 +94,10 @@ class ModelPlayer:
         "For each request: the text of its reply, the part that is the action, and all that was sampled."
         decode, opening = self.chat.decode, form.answer_tags[0]
         if not form.thought_tokens:
-            return [(form.prefill + decode(sample.tokens), sample, sample) for sample in self.sampler.sample(requests)]
+            return [
+                ((form.prefill or "") + decode(sample.tokens), sample, sample)
+                for sample in self.sampler.sample(requests)
+            ]
         found = with_states(self.sampler.sample, self.chat, requests, form.thought_tokens, opening)
         return [
             (f"<think>{thought}{STATE_END}{opening}{decode(action.tokens)}", action, whole)

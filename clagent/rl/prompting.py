@@ -38,9 +38,11 @@ class ReplyForm:
     thought_tokens: int  # if not 0, that thought is sampled on its own, with this limit
 
     @property
-    def prefill(self) -> str:
-        "How the reply begins. The model is given this."
-        return opening_tag(self.thinks) if self.tagged or self.thinks else ""
+    def prefill(self) -> str | None:
+        "How the reply begins. The model is given this. None leaves it to the chat template."
+        if self.tagged or self.thinks:
+            return opening_tag(self.thinks)
+        return None if self.free else ""
 
     @property
     def answer_tags(self) -> tuple[str, str]:

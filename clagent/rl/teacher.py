@@ -86,7 +86,7 @@ class Teacher:
         self, player: ModelPlayer, game: Game, request: Request, plans: Sequence[Sequence[str]], thought: str
     ) -> Lesson:
         chat, form = player.chat, player.prompting.form(game.task)
-        head, begun = written(request, ()), form.prefill
+        head, begun = written(request, ()), form.prefill or ""
         if form.thought_tokens:
             tokens = chat.encode(thought + STATE_END)
             if len(chat.encode(thought)) > form.thought_tokens:  # the closing tag can be written for the model

@@ -6,6 +6,7 @@
 __all__ = ['BaseAgent', 'Agent', 'make_agent']
 
 # %% ../../nbs/runs/agent.ipynb #7ad40779
+import hashlib
 import signal
 import threading
 from collections.abc import Iterator, Sequence
@@ -80,6 +81,18 @@ class BaseAgent:
     def start_task(self) -> None:
         if self._learner:
             self._learner.start_task()
+            self._learner.policy.adapters.version += 1  # a hook may have changed the weights in place
+
+    def end_task(self, index: int, tag: str, checkpoint: Path) -> bool:
+        "Call the method's hook, and say whether it changed what the agent would answer."
+        before = self._fingerprint()
+        self.plan.method.on_task_end(index, tag, str(checkpoint))
+        if changed := self._fingerprint() != before:
+            self.start_task()
+        return changed
+
+    def _fingerprint(self) -> object:
+        return None
 
     def _train(self, player: PromptedPlayer, tag: str, step: int) -> tuple[list[Episode], dict[str, float]]:
         plan, learner = self.plan, self._learner if self.plan.method.trains else None
@@ -159,6 +172,12 @@ class Agent(BaseAgent):
         self._sampler.forget()
         chat, free = self.learner.policy.chat, self.plan.reply_mode == "free"
         return ModelPlayer(self._sampler, chat, self.plan.config, free, drawing.temperature, self.memory, drawing.top_p)
+
+    def _fingerprint(self) -> object:
+        adapters, digest = self.learner.policy.adapters, hashlib.sha256()
+        for weight in adapters.weights().values():
+            digest.update(weight.detach().cpu().contiguous().numpy())
+        return digest.digest(), adapters.layout(), [list(self.plan.method.adapters_for(tag)) for tag in self.plan.tasks]
 
     def decode(self, tokens: Tokens) -> str:
         return self.learner.policy.chat.decode(tokens)

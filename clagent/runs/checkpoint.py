@@ -82,7 +82,11 @@ def save_checkpoint(
         for path in filter(Path.is_file, partial.rglob("*")):
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
+        if folder.exists():  # a method has changed the weights at the end of a task
+            shutil.rmtree(folder.with_name(".replaced"), ignore_errors=True)
+            folder.rename(folder.with_name(".replaced"))
         partial.rename(folder)
+        shutil.rmtree(folder.with_name(".replaced"), ignore_errors=True)
     except (OSError, SafetensorError) as error:
         raise RunError(
             f"The checkpoint {folder} could not be written ({error}). The run can be resumed from any earlier one."
@@ -129,6 +133,18 @@ def _verified(folder: Path, digests: Mapping[str, str], device: str) -> State:
     return parts
 
 
+def _without_towers(parts: State, model: Any) -> State:
+    "Format 1 may hold adapters on a vision tower. No text passes through those, so they never left zero."
+    inside = set(model.get_decoder().modules())
+    towers = {name for name, module in model.named_modules() if module not in inside}
+    return {
+        name: {key: tensor for key, tensor in part.items() if key.partition(".lora_")[0] not in towers}
+        if name in ("actor/stack", "actor/optimizer", "actor/reference")
+        else part
+        for name, part in parts.items()
+    }
+
+
 def _fits(adapters: Adapters, ranks: list[int], stack: Mapping[str, Tensor]) -> bool:
     "Whether `stack` is just what `adapters` would hold, grown to `ranks`."
     first = adapters.weights(adapters.names[:1])
@@ -147,6 +163,8 @@ def load_checkpoint(folder: Path, learner: LocalLearner | None, method: _Method,
     metadata, path = read_record(folder / "metadata.json"), folder / "actor" / "state.json"
     check_form(_Metadata, metadata, folder / "metadata.json")
     parts = _verified(folder, metadata["sha256"], str(learner.policy.model.device) if learner else "cpu")
+    if learner:
+        parts = _without_towers(parts, learner.policy.model)
     fits = not learner or _fits(learner.policy.adapters, metadata.get("ranks", []), parts.get("actor/stack", {}))
     if not fits or parts.keys() != _parts(learner, method).keys():
         raise InputError(f"{folder} does not fit this run's model, adapters or critic.")

@@ -7,11 +7,12 @@ __all__ = ['conduct']
 
 # %% ../../nbs/runs/experiment.ipynb #a711a170
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import ClagentWarning, RunError
+from ..core.records import Episode
 from ..eval.scores import heuristic_score, random_score
 from ..eval.transfer import transfer_metrics
 from ..rl.held_out import without_held_out
@@ -34,6 +35,12 @@ def _validation(agent: BaseAgent, current: str) -> dict[str, float]:
     return metrics
 
 
+def _warn_if_trimmed(episodes: Sequence[Episode], kind: str) -> None:
+    if any(episode.trimmed for episode in episodes):
+        notice = f"{kind} episodes of {episodes[0].task} lost their oldest turns to fit max_model_len."
+        warnings.warn(notice, ClagentWarning, stacklevel=1)
+
+
 def _test(agent: BaseAgent, run: RunFolder, step: int) -> None:
     scores, results = {tag: agent.score(tag, "test") for tag in agent.plan.tasks}, run.results
     episodes = [episode for score in scores.values() for episode in score.episodes]
@@ -42,11 +49,13 @@ def _test(agent: BaseAgent, run: RunFolder, step: int) -> None:
         if any(episode.overflow for episode in score.episodes):
             notice = f"Test episodes of {tag} that did not fit max_model_len count as failures."
             warnings.warn(notice, ClagentWarning, stacklevel=1)
+        _warn_if_trimmed(score.episodes, "Test")
+    earlier = sum(tested < step for tested in results["steps"])
     run.record(
-        steps=[*results["steps"], step],
-        success=[*results["success"], [scores[tag].success for tag in results["tasks"]]],
-        intervals=[*results["intervals"], [scores[tag].interval for tag in results["tasks"]]],
-        measures=[*results["measures"], [scores[tag].measures for tag in results["tasks"]]],
+        steps=[*results["steps"][:earlier], step],
+        success=[*results["success"][:earlier], [scores[tag].success for tag in results["tasks"]]],
+        intervals=[*results["intervals"][:earlier], [scores[tag].interval for tag in results["tasks"]]],
+        measures=[*results["measures"][:earlier], [scores[tag].measures for tag in results["tasks"]]],
     )
 
 
@@ -61,12 +70,14 @@ class _Experiment:
         self.keeper = Keeper(run, self.trainer, [0, *(span.steps[-1] for span in (*plan.stages, *plan.phases))])
         self.step, self._watch = 0, Watch() if plan.method.trains else lambda row: None
         self._saving = 0.0  # seconds. A step's row is written before its checkpoint, so the next row has them
+        self._ended = -1  # the step after which `on_task_end` was last called
         self.agent = make_agent(plan)
         self.agent.memory.folder = run.folder / "memory"
 
     def resume(self, step: int) -> None:
         metadata = self.agent.restore(self.keeper.folder(step))
         self.step = self.keeper.go_back(metadata)
+        self._ended = self.step if metadata.get("task_ended") else -1
         self.run.record(**{key: metadata["results"][key] for key in TEST_TABLES})
         for row in self.run.rows()[1:]:
             self._watch(row)
@@ -91,25 +102,39 @@ class _Experiment:
         due = trainer.test_freq > 0 and (last or self.step == phase.steps[-1] or self.step % trainer.test_freq == 0)
         row = {"task": tag, "cl/current_task_idx": index, **metrics, **memory.metrics()}
         self._watch({"step": self.step, **row})
+        _warn_if_trimmed(episodes, "Training")
         self._finish_step(row, tag, asked or due, last)
         if self.keeper.due(self.step):
             self.run.save_episodes("train", self.step, episodes, self.agent.decode)
             self._save(tag)
 
-    def _finish_step(self, row: dict[str, Any], tag: str, validate: bool, test: bool) -> None:
+    def end_task(self, index: int) -> None:
+        "Call `on_task_end`. If that changes the agent, the stage is tested and saved again."
+        if self._ended == self.step:
+            return
+        stage, self._ended = self.plan.stages[index], self.step
+        if self.agent.end_task(index, stage.task, self.keeper.folder(self.step)):
+            tag = stage.task_at(self.step)
+            self._finish_step(self.run.rows()[-1], tag, self.trainer.test_freq > 0, test=True, again=True)
+            self._save(tag)
+
+    def _finish_step(self, row: dict[str, Any], tag: str, validate: bool, test: bool, again: bool = False) -> None:
         start = self.keeper.seconds
         row = row | (_validation(self.agent, tag) if validate else {})
         if test:
             _test(self.agent, self.run, self.step)
             row |= self.agent.general_ability()
         row |= {"timing_s/testing": self.keeper.seconds - start, "timing_s/save_checkpoint": self._saving}
+        if again:
+            self.run.rewind(self.step - 1)
         self.run.log({"step": self.step, **row, "timing_s/total": self.keeper.seconds})
         self._saving = 0.0
         self.on_step()
 
     def _save(self, tag: str) -> None:
         start = self.keeper.seconds
-        self.keeper.save(self.step, self.agent.save, task=tag, results=self.run.results)
+        ended = self._ended == self.step
+        self.keeper.save(self.step, self.agent.save, task=tag, results=self.run.results, task_ended=ended)
         self._saving = self.keeper.seconds - start
 
 # %% ../../nbs/runs/experiment.ipynb #abb35126
@@ -130,7 +155,7 @@ def conduct(plan: Plan, run: RunFolder, on_step: Callable[[], None] = lambda: No
                     experiment.train(index)
             if experiment.step == stage.steps[-1] and (stage is plan.stages[-1] or not method.interleaved):
                 with seeded(seed, "end", index):
-                    method.on_task_end(index, stage.task, str(experiment.keeper.folder(experiment.step)))
+                    experiment.end_task(index)
     except RunError as error:
         raise RunError(f"Stopped at step {experiment.step}: {error}") from error
     finally:

@@ -125,6 +125,19 @@ class StreamResults(_Results):
         return self
 
 # %% ../../nbs/runs/run.ipynb #af86ef91
+def _cuts(results: dict[str, Any]) -> list[str]:
+    "A line for each task whose tests did not have their whole context."
+    lines = []
+    for tag, tests in dict(zip(results["tasks"], zip(*results["measures"], strict=False), strict=False)).items():
+        for key, effect in (
+            ("trimmed", "lost their oldest turns to fit"),
+            ("overflow", "failed because they did not fit"),
+        ):
+            if share := max(measures.get(key, 0) for measures in tests):
+                lines.append(f"{tag}: up to {share:.0%} of the test episodes {effect} max_model_len.")
+    return lines
+
+
 def _summary(results: dict[str, Any]) -> str:
     tags = results["tasks"]
     table = [["", *tags]]
@@ -141,7 +154,7 @@ def _summary(results: dict[str, Any]) -> str:
     names = "final_average", "forgetting", "backward_transfer", "forward_transfer"
     totals = ", ".join(f"{name.replace('_', ' ')} {results[name]:.2f}" for name in names if results[name] is not None)
     title = "Success on test problems [95% interval]: {method}, {reply_mode} replies, {status}".format_map(results)
-    return printable("\n".join([title, "", *lines, "", totals]).rstrip())
+    return printable("\n".join([title, "", *lines, "", *_cuts(results), totals]).rstrip())
 
 # %% ../../nbs/runs/run.ipynb #457787e0
 _MEASURES = "train/success", "train/episodes", "val-env/", "general/", "perf/", "timing_s/"

@@ -29,6 +29,7 @@ def start_back_ends(
             rank = peak_rank(config, method)
             engine = Server(config) if config.endpoint.url else InProcess(config, policy.model, rank)
             stack.callback(engine.close)
+            policy.chat.context_length = min(policy.chat.context_length, engine.context_length)
             sampler = stack.enter_context(closing(VllmSampler(engine, policy, config, rank, free)))
         if config.learner == "local":
             megabytes = config.actor_rollout_ref.rollout.kv_cache_mb

@@ -38,6 +38,8 @@ class Completion:
 
 
 class Engine(Protocol):
+    context_length: int
+
     def use(self, adapter: Path | None) -> None:
         "Replace the adapter. Each has a folder of its own, which stays until the next is in use."
 
@@ -54,12 +56,17 @@ def _completion(answer: Any) -> Completion:
     return Completion(list(choice["token_ids"]), list(choice["logprobs"]["token_logprobs"]), first)
 
 
+def _served(answer: Any) -> tuple[str, int]:
+    model = answer["data"][0]
+    return str(model["id"]), int(model.get("max_model_len") or sys.maxsize)
+
+
 class Server:
     "The vLLM server at `endpoint.url`."
 
     def __init__(self, config: Config) -> None:
         self._client, self._adapter = Client(config.endpoint, "VLLM_API_KEY"), ""
-        self._base = self._client.ask("/models", None, lambda answer: str(answer["data"][0]["id"]))
+        self._base, self.context_length = self._client.ask("/models", None, _served)
 
     def use(self, adapter: Path | None) -> None:
         previous, name = self._adapter, f"clagent-{uuid.uuid4().hex}" if adapter else ""
@@ -111,7 +118,7 @@ def _options(config: Config, model: Any, rank: int) -> dict[str, Any]:
         "model": os.path.expanduser(config.model_path),
         "tokenizer": os.path.expanduser(config.tokenizer_path or config.model_path),
         "dtype": str(dtype).removeprefix("torch."),
-        "max_model_len": rollout.max_model_len,
+        "max_model_len": rollout.max_model_len or -1,  # the most that the model takes and the cache holds
         "gpu_memory_utilization": config.vllm.gpu_memory_utilization,
         "kv_cache_memory_bytes": megabytes and megabytes << 20,
         "enforce_eager": config.vllm.enforce_eager or on_cpu,
@@ -138,6 +145,7 @@ class InProcess:
                 self._llm = self._vllm.LLM(**options)
         except (ValueError, RuntimeError) as error:
             raise InputError(f"vLLM cannot start: {error}") from error
+        self.context_length: int = self._llm.llm_engine.model_config.max_model_len
         torch.set_num_threads(threads)
 
     def use(self, adapter: Path | None) -> None:
