@@ -62,16 +62,19 @@ class _TreePass:
         return [block.transpose(0, 1)[None] for block in states.index_select(0, self.keys).split(self.sizes)]
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        dtype = query.dtype
+        if query.is_cpu and query.requires_grad:  # there, the backward pass is several times slower in bfloat16
+            query, key, value = query.float(), key.float(), value.float()
         keys, values, outputs = self._gather((layer, 0), key), self._gather((layer, 1), value), []
         heads, key_heads = query.shape[1], key.shape[1]
         if (group := heads // key_heads) not in self._repeated:
-            self._repeated[group] = [mask.repeat(group, 1) for mask in self.masks]
+            self._repeated[group] = [mask.to(query.dtype).repeat(group, 1) for mask in self.masks]
         for q, k, v, mask in zip(query.split(_BLOCK, dim=2), keys, values, self._repeated[group], strict=True):
             # The heads that share a key head become more rows of it, which spares copying the keys.
             q = q.reshape(1, key_heads, -1, q.shape[-1])
             output = scaled_dot_product_attention(q, k, v, mask, scale=scale)
             outputs.append(output.reshape(1, heads, len(mask) // group, -1).transpose(1, 2))
-        return torch.cat(outputs, dim=1)
+        return torch.cat(outputs, dim=1).to(dtype)
 
 # %% ../../nbs/policy/attention.ipynb #02c7b926
 TREE_ATTENTION = "clagent_tree"
