@@ -31,6 +31,7 @@ CRITIC = "tasks=[Tagged,Colours]", "algorithm.adv_estimator=bi_level_gae"
 CENTRED = *CRITIC, "agent_proxy.reward_normalization.method=mean"
 GENERAL = ("trainer.general_tokens=32",)
 WARM = "tasks=[MiniBandit,ConflictB]", "steps_per_task=1", "warm_start={steps:2,env_groups:4}"
+SFT = "tasks=[MiniBandit]", "objective=sft", "sft.env_groups=4"
 STREAM = "tasks=null", "generated_stream.length=4"
 REPLAY, GRAPH, MEM1 = ("memory=replay",), ("memory=graph",), (*TURNS, "memory=mem1", "mem1.state_tokens=8")
 OLORA, EWC, INFLORA, REHEARSAL = ((*TWO, f"method={name}") for name in ("olora", "ewc", "inflora", "rehearsal"))
@@ -131,6 +132,10 @@ def validation_varies(trial):
     return len({(episode.group, episode.turns[0].reply) for episode in trial.validation()}) > 2
 
 
+def rates(trial):
+    return [row["actor/lr"] for row in trial.run["rows"][1:]]
+
+
 def cache_tokens(trial):
     with closing(agent.Agent(trial.plan)) as own:
         return own._sampler.cache.capacity
@@ -178,6 +183,7 @@ EFFECTS = {
         (set(), {"Animals"}),
         (),
     ),
+    "objective": ("sft", logged("sft/loss"), ([], [1, 2]), ("tasks=[MiniBandit]",)),
     "memory": ("current", peak, gt, TURNS),
     "ppo_mini_batch_size": (8, metric("actor/updates"), (1, 2), ()),
     "micro_batch_tokens": (1, metric("perf/update_tokens"), lt, ()),
@@ -187,6 +193,7 @@ EFFECTS = {
     "lora.top_layers": (1, adapted(-5), (2, 1), ()),
     "agent_proxy.reply_mode": ("choice", metric("train/action_is_valid"), (0, 1), FREE),
     "agent_proxy.enable_think": ("false", shown("<think>"), (2, 0), FREE),
+    "agent_proxy.thought_tokens": (4, lambda trial: "</think>" in trial.turns()[0]["reply"], (False, True), ()),
     "agent_proxy.max_turn": (2, metric("train/turns"), (3, 2), TURNS),
     "agent_proxy.max_actions_per_turn": (2, most_actions, (1, 2), TURNS),
     "agent_proxy.action_sep": (
@@ -219,6 +226,13 @@ EFFECTS = {
     "es_manager.test.group_size": (2, groups("test"), ([1] * 4, [2] * 4), ()),
     f"{ROLLOUT}.temperature": (0.1, metric("actor/entropy"), gt, ()),
     f"{ROLLOUT}.val_kwargs.temperature": (5, validation_varies, (False, True), ("es_manager.val.group_size=16",)),
+    f"{ROLLOUT}.top_p": (0.01, metric("train/varied_groups"), lambda old, new: old > new == 0, ()),
+    f"{ROLLOUT}.val_kwargs.top_p": (
+        0.01,
+        validation_varies,
+        (True, False),
+        ("es_manager.val.group_size=16", f"{ROLLOUT}.val_kwargs.temperature=5"),
+    ),
     f"{ROLLOUT}.max_model_len": (100, metric("train/trimmed"), (0, 1), TURNS),
     f"{ROLLOUT}.response_length": (3, metric("train/response_length"), (6, 3), FREE),
     f"{ROLLOUT}.rollout_filter_ratio": (0.5, metric("train/batch_size"), (16, 8), ()),
@@ -226,6 +240,8 @@ EFFECTS = {
     f"{ROLLOUT}.kv_cache_mb": (1, cache_tokens, lambda old, new: old == 16 * new > 0, ()),
     f"{ACTOR}.optim.name": ("sgd", adam_steps("actor"), ({2}, set()), ()),
     f"{ACTOR}.optim.lr": (0.001, norm("lora_B"), gt, ()),
+    f"{ACTOR}.optim.lr_warmup_steps": (1, rates, ([0.01, 0.01], [0.005, 0.01]), ()),
+    f"{ACTOR}.optim.lr_scheduler_type": ("linear", rates, ([0.01, 0.01], [0.01, 0.005]), ()),
     f"{ACTOR}.optim.betas": ("[0.5,0.9]", weights, ne, ()),
     f"{ACTOR}.optim.weight_decay": (10, norm("lora_A"), gt, ()),
     f"{ACTOR}.optim.grad_clip": (1e-9, norm("lora_B"), gt, ()),
@@ -262,6 +278,12 @@ EFFECTS = {
     "graph.capacity": (2, metric("train/facts", 2), lambda old, new: old > new == 2, GRAPH),
     "graph.top_k": (1, shown("Known: "), (3, 1), GRAPH),
     "graph.context": ("current", peak, gt, (*TURNS, *GRAPH)),
+    "sft.source": ("won.jsonl", lambda trial: len({e["problem"] for e in trial.episodes()}), (4, 1), SFT),
+    "sft.steps": (3, logged("sft/loss"), ([1, 2], [1, 2, 3]), (*SFT, "objective=sft+rl", "steps_per_task=4")),
+    "sft.env_groups": (2, metric("train/episodes"), (4, 2), SFT),
+    "sft.mini_batch_size": (2, metric("actor/updates"), (1, 2), SFT),
+    "sft.lr": (0.01, norm("lora_B"), lt, SFT),
+    "sft.model_share": (0.5, logged("train/success"), ([], [1, 2]), SFT),
     "warm_start.steps": (3, metric("warm_start/episodes", 0), (8, 12), WARM),
     "warm_start.source": ("won.jsonl", metric("warm_start/first_loss", 0), ne, WARM),
     "warm_start.tasks": ("[ConflictB]", metric("warm_start/first_loss", 0), ne, WARM),

@@ -104,7 +104,7 @@ def test_a_warm_start_learns_from_the_episodes_that_a_run_saved(train):
 
 
 def test_a_warm_start_needs_a_solver(train):
-    with pytest.raises(clagent.RunError, match="Has it a solver"):
+    with pytest.raises(clagent.InputError, match="Colours has no solver"):
         train("warm_start.steps=1")
 
 

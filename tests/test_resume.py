@@ -18,7 +18,7 @@ def stop_at(patch, stops):
     """Interrupt once at each of the steps `stops`. Returns a list that gathers the steps taken."""
     step, waiting, taken = agent.train_step, list(stops), []
 
-    def interrupted(player, learner, task, config, number, observe):
+    def interrupted(player, learner, task, config, number, *rest):
         if number in waiting:
             waiting.remove(number)
             raise KeyboardInterrupt
@@ -26,7 +26,7 @@ def stop_at(patch, stops):
             weights = {name for name, weight in learner.policy.model.named_parameters() if weight.requires_grad}
             assert weights == {f"{name}.weight" for name in learner.optimiser.weights}
             taken.append((number, {name.rpartition(".")[2] for name in learner.optimiser.weights}))
-        return step(player, learner, task, config, number, observe)
+        return step(player, learner, task, config, number, *rest)
 
     patch.setattr(agent, "train_step", interrupted)
     return taken

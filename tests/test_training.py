@@ -151,10 +151,10 @@ def test_what_restarts_at_a_task_boundary_is_a_setting(train, monkeypatch, reset
 def test_a_non_finite_loss_names_the_step_and_keeps_what_was_saved(train, monkeypatch, tmp_path):
     step = agent.train_step
 
-    def poisoned(player, learner, task, config, number, observe):
+    def poisoned(player, learner, task, config, number, *rest):
         if number == 4:
             learner.penalty = lambda: {"mine": sum(w.sum() for w in learner.optimiser.weights.values()) * torch.nan}
-        return step(player, learner, task, config, number, observe)
+        return step(player, learner, task, config, number, *rest)
 
     monkeypatch.setattr(agent, "train_step", poisoned)
     with pytest.raises(RunError, match=r"step 4: The loss is not finite \(cl/mine_loss\)"):

@@ -128,6 +128,13 @@ def test_several_steps_on_a_rollout_are_those_of_the_local_sampler(server, train
     assert there["actor/ppo_kl"] == pytest.approx(here["actor/ppo_kl"], rel=0.02) and here["actor/ppo_kl"] > 1e-5
 
 
+def test_demonstrations_and_then_thoughts_before_choices(server, train):
+    words = "tasks=[MiniSokoban]", "objective=sft+rl", "agent_proxy.thought_tokens=24", "sft={env_groups:2,lr:0.01}"
+    imitated, rewarded = train(*server.words, *words, "actor_rollout_ref.rollout.top_p=0.9").rows()[1:]
+    assert imitated["sft/turns"] >= 2 and rewarded["train/action_is_valid"] == 1
+    assert rewarded["rollout/logprob_gap"] < 2e-3
+
+
 @pytest.mark.parametrize("learner", ["fsdp", "verl"])
 def test_the_server_follows_the_updates_of_remote_workers(server, train, learner):
     words = *server.words, "method=olora", "actor_rollout_ref.actor.optim={name:sgd,lr:0.5}"
@@ -221,10 +228,10 @@ def test_the_graph_agent_imports_beside_vllm():
 def test_a_server_that_goes_away_stops_the_run_and_it_resumes(server, train, monkeypatch, tmp_path):
     usual = agent.train_step
 
-    def step(player, learner, task, config, number, observe):
+    def step(player, learner, task, config, number, *rest):
         if number == 4:
             kill(server)
-        return usual(player, learner, task, config, number, observe)
+        return usual(player, learner, task, config, number, *rest)
 
     monkeypatch.setattr(agent, "train_step", step)
     with pytest.raises(clagent.RunError, match=r"Stopped at step 4: .* no answer in 2 attempts"):

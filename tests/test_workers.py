@@ -53,10 +53,10 @@ def products(stack):
 def stop_before(patch, step):
     usual = agent.train_step
 
-    def stopping(player, learner, task, config, number, observe):
+    def stopping(player, learner, task, config, number, *rest):
         if number == step:
             raise KeyboardInterrupt
-        return usual(player, learner, task, config, number, observe)
+        return usual(player, learner, task, config, number, *rest)
 
     patch.setattr(agent, "train_step", stopping)
 
@@ -77,7 +77,7 @@ def record(train, *words):
     """The settings of an O-LoRA run, and its four batches."""
     batches, update = [], LocalLearner.update
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(LocalLearner, "update", lambda self, batch: batches.append(batch) or update(self, batch))
+        patch.setattr(LocalLearner, "update", lambda self, batch, lr: batches.append(batch) or update(self, batch, lr))
         return train("method=olora", SGD, *words, "lambda_ortho=0.05").config, batches
 
 
@@ -146,6 +146,7 @@ class TestSharedWorkers:
         [
             *([f"method={name}"] for name in ("baseline", "inclora", "isolated", "ewc", "inflora", "mix", "replay")),
             ["method=rehearsal", "lora.top_layers=1"],
+            ["method=olora", "objective=sft+rl", "tasks=[MiniSokoban,MiniBandit]", "sft={env_groups:4,lr:0.1}"],
             ["method=noisy", "warm_start={steps:1,tasks:[MiniBandit]}", "tasks=[MiniBandit,Colours]"],
             ["method=olora", "algorithm.adv_estimator=gae", "ppo_mini_batch_size=9", KL],
             ["method=olora", "system.gradient_checkpointing=true", "es_manager.train.env_groups=1"],

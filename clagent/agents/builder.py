@@ -16,6 +16,7 @@ from ..core.config import Config
 from ..core.errors import InputError, require
 from ..core.records import Episode
 from ..core.schema import checked
+from ..envs.base import as_flag
 from ..memory.context import MEMORIES, Memory
 from ..memory.replay import BUFFER_IN_USE, EXCHANGE
 from ..tools.registry import TOOLS
@@ -39,7 +40,9 @@ def remember(agent: Any, success: bool | None = None) -> None:
     starts = [index for index, turn in enumerate(conversation.past) if turn.message == conversation.task]
     if starts:
         turns = list(conversation.past[starts[-1] :])
-        agent.model.memory.update([Episode("" if success is None else EXCHANGE, 0, 0, turns, bool(success))])
+        agent.model.memory.update(
+            [Episode("" if success is None else EXCHANGE, 0, 0, turns, as_flag(success, "success"))]
+        )
 
 # %% ../../nbs/agents/builder.ipynb #afe91010
 def _with_memory(model: Any, memory: Memory) -> Any:

@@ -32,7 +32,7 @@ from .moving import move
 from .plan import Plan, check_demonstrations, make_plan
 from .progress import Progress
 from .run import Run, load_run
-from .saved import branch, check_branch, find_checkpoint
+from .saved import as_trained, branch, check_branch, find_checkpoint
 from .tracking import check_trackers, tracked
 from .trust import check_reach, check_secrets, remember, with_secrets
 
@@ -97,7 +97,7 @@ def _plan_of(run: RunFolder, allowed: dict[str, Any]) -> Plan:
     if not is_bound(run) and (inputs := current_inputs(plan.config)) != run.results.get("inputs"):
         write_text(run.folder / "config.yaml", remember(config, inputs))
         run.record(inputs=inputs)
-    return plan
+    return as_trained(plan, run)
 
 
 _LOOPS = {"stream": "experiment", "benchmark": "benchmark", "graph": "graph_training"}
@@ -127,7 +127,7 @@ def _carry_out(run: RunFolder, progress: bool, **allowed: Any) -> Run:
                     show()
 
                 conduct(plan, run, on_step)
-                track()  # a run that was resumed at its last step has taken none
+                track(final=True)
             show(final=True)
             for kind in "png", "pdf":
                 run.plot().savefig(run.folder / "figures" / f"run.{kind}", dpi=150)

@@ -10,7 +10,6 @@ import os
 import shutil
 import tempfile
 import time
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -28,7 +27,7 @@ from .inputs import check_unchanged, current_inputs, given_values, pinned, recor
 from .layers import command_line_layer, merged
 from .plan import Plan, make_plan
 from .run import Run
-from .saved import differing, essentials, find_checkpoint
+from .saved import as_trained, differing, essentials, find_checkpoint
 from .trust import check_plugins, check_reach, check_secrets, with_secrets
 
 if TYPE_CHECKING:
@@ -85,7 +84,7 @@ def stored_plan(run: Run, layer: dict[str, Any], scoring: bool = False) -> tuple
     used = (*sections, "continual_learning.", "mem", "tools.") if scoring else ()
     config = config.model_copy(update={"tasks": stored.tasks, "eval_tasks": [*kept, *added]})
     config = reopened(run, config, layer, used)
-    plan = make_plan(config.model_copy(update={"eval_tasks": others}))
+    plan = as_trained(make_plan(config.model_copy(update={"eval_tasks": others})), run)
     if added:
         original = make_tasks(config.model_copy(update={"eval_tasks": kept}))
         withhold_trained([plan.tasks[tag] for tag in added], [original[tag] for tag in stored.tasks])
@@ -104,21 +103,10 @@ def restored(plan: Plan, checkpoint: Path | None) -> tuple["BaseAgent", dict[str
     return agent, metadata
 
 # %% ../../nbs/runs/reuse.ipynb #1811b1b8
-def _warn_of_free_replies(plan: Plan, trained_with: str | None) -> None:
-    unlisted = [tag for tag, task in plan.tasks.items() if not task.has_choices]
-    if trained_with == "choice" and plan.config.agent_proxy.reply_mode == "auto" and unlisted:
-        notice = (
-            f"{unlisted[0]} has no list of actions, so every task is scored with free replies, "
-            "which this run was not trained for. Score the others without it."
-        )
-        warnings.warn(notice, ClagentWarning, stacklevel=3)
-
-
 def evaluate(name: str | Path, overrides: Sequence[str] = (), split: Literal["val", "test"] = "test") -> dict[str, Any]:
     "The scores of a checkpoint, or of a run folder's last one."
     run, checkpoint = find_checkpoint(name)
     plan, tags = stored_plan(run, command_line_layer(overrides), scoring=True)
-    _warn_of_free_replies(plan, run.results.get("reply_mode"))
     agent, metadata = restored(plan, checkpoint)
     with closing(agent):
         size, scores, seconds = getattr(plan.config.es_manager, split).env_groups, [], []

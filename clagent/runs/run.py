@@ -128,7 +128,9 @@ class StreamResults(_Results):
 def _cuts(results: dict[str, Any]) -> list[str]:
     "A line for each task whose tests did not have their whole context."
     lines = []
-    for tag, tests in dict(zip(results["tasks"], zip(*results["measures"], strict=False), strict=False)).items():
+    for tag, tests in dict(
+        zip(results["tasks"], zip(*results.get("measures", []), strict=False), strict=False)
+    ).items():
         for key, effect in (
             ("trimmed", "lost their oldest turns to fit"),
             ("overflow", "failed because they did not fit"),

@@ -130,18 +130,23 @@ class _WandB:
 
 # %% ../../nbs/runs/tracking.ipynb #bc127e9b
 @contextmanager
-def tracked(run: Run) -> Iterator[Callable[[], None]]:
+def tracked(run: Run) -> Iterator[Callable[..., None]]:
     "A function that passes the new rows of `run` to its trackers."
     offset, wanted = 0, run.config.trainer.logger
 
-    def track() -> None:
+    ends = run.results.get("stage_ends", [])
+
+    def track(final: bool = False) -> None:
         nonlocal offset
         with (run.folder / "metrics.jsonl").open("rb") as file:
             file.seek(offset)
-            for row in map(json.loads, file):
-                for tracker in trackers:
-                    tracker.send(row)
-            offset = file.tell()
+            lines = file.readlines()
+        if lines and not final and json.loads(lines[-1])["step"] in ends:
+            lines.pop()
+        for line in lines:
+            for tracker in trackers:
+                tracker.send(json.loads(line))
+            offset += len(line)
 
     with ExitStack() as stack:
         trackers: list[_TensorBoard | _WandB] = []
