@@ -147,7 +147,8 @@ def same_math(gold: str, answer: str) -> bool:
             return False  # math-verify would add up "10 8", and drop the word of "18 \text{ million}"
         if given == expected:
             return True
-        if given is not None and "%" not in gold + answer and abs(given - expected) > min(1e-5, abs(expected) / 1000):
+        margin = min(Fraction(1, 100_000), abs(expected) / 1000)
+        if given is not None and "%" not in gold + answer and abs(given - expected) > margin:
             return False
     if _judged_equal(gold, answer):
         return True
