@@ -236,7 +236,11 @@ class TableEnv(Env):
         return list(self._task.labels.values()) or None
 
     def solve(self) -> list[str] | None:
-        return [self._task.labels.get(label_key(gold), gold) for gold in self._question.answers[:1]] or None
+        return next(iter(self.best_plans(1)), None)
+
+    def best_plans(self, length: int) -> list[list[str]]:
+        replies = (self._task.labels.get(label_key(gold), gold) for gold in self._question.answers)
+        return [[reply] for reply in dict.fromkeys(replies)]
 
     def heuristic(self) -> str | None:
         return self._task.commonest
