@@ -97,8 +97,9 @@ def test_a_table_too_small_to_split_is_refused(tmp_path, questions, settings):
 def test_a_task_that_is_added_later_is_not_scored_on_what_was_trained_on(tmp_path):
     write("a.csv", items(range(100)))
     write("later.csv", items(range(200), "is item {} ok"))
-    (tmp_path / "config.json").write_text("{}")
-    stored = Config(tasks=["a.csv"], model_path=str(tmp_path))
+    (model := tmp_path / "model").mkdir()
+    (model / "config.json").write_text("{}")
+    stored = Config(tasks=["a.csv"], model_path=str(model))
     later = stored_plan(create_run(make_plan(stored), "run"), {"tasks": ["later.csv"]})[0].tasks["later.csv"]
     whole = make_tasks(Config(tasks=["later.csv"]))["later.csv"]
     assert held_out(later) == held_out(whole) - drawn(make_tasks(stored)["a.csv"]) != held_out(whole)
