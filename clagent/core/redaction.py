@@ -74,7 +74,7 @@ def with_values(config: Config, changes: Mapping[Key, Any]) -> Config:
     for (*sections, last), value in changes.items():
         section: Any = values
         for name in sections:
-            section = section[name] if isinstance(section, list) else section.setdefault(name, {})
+            section = section[int(name)] if isinstance(section, list) else section.setdefault(name, {})
         section[last] = value
     return checked(Config, values)
 

@@ -174,6 +174,7 @@ def _fresh(plan: Plan) -> Path:
 
 def create_run(plan: Plan, out: str | Path | None = None) -> RunFolder:
     "A new run folder: `out`, or one named after the time and the method."
+    inputs = current_inputs(plan.config)  # first, since the run's folder may be inside one of them
     try:
         run = RunFolder(out or _fresh(plan))
         check_free(run.folder)
@@ -181,7 +182,6 @@ def create_run(plan: Plan, out: str | Path | None = None) -> RunFolder:
         with run.locked():
             check_free(run.folder)  # again, now that no other process can be doing the same
             run.make_missing()
-            inputs = current_inputs(plan.config)
             write_text(run.folder / "config.yaml", remember(plan.config, inputs))
             run.replace(blank_results(plan) | {"inputs": inputs})
     except OSError as error:

@@ -89,7 +89,7 @@ def _deciding(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _past(run: Run, seed: int) -> tuple[int, list[str]]:
     "The seed that `run` began with, and the settings that it had before each branch."
-    results, past = run.results, []
+    results, past = run.results, list[str]()
     if "branches" not in results:  # clagent 0.1.0 kept no more of a branch than its warning
         return seed, [f"{run.folder.name}: {text}" for text in results["warnings"] if text.startswith("Steps up to ")]
     with blaming(run.folder / "results.json"):
