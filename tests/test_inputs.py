@@ -112,6 +112,25 @@ def test_an_edit_during_a_run_reaches_no_checkpoint(train, monkeypatch):
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["global_step_1"]
 
 
+@pytest.mark.parametrize("source", ["teacher", "{Colours:teacher}", "{default:chats.jsonl}"])
+def test_a_run_keeps_to_its_demonstrations(source, stopped, train, tmp_path, monkeypatch):
+    train("tasks=[Colours]", "save_freq=1", out="teacher")
+    said = [{"role": "user", "content": "Which?"}, {"role": "assistant", "content": "<answer>red</answer>"}]
+    Path("chats.jsonl").write_text(json.dumps({"messages": said}) + "\n")
+    file = Path("teacher/episodes/train_1.jsonl" if "teacher" in source else "chats.jsonl").absolute()
+    folder, content = stopped("tasks=[Colours]", "objective=sft", f"sft.source={source}"), file.read_bytes()
+    shutil.rmtree("teacher/checkpoints")  # they are not learned from
+    monkeypatch.chdir(tmp_path)
+    file.write_bytes(content * 2)
+    with pytest.raises(clagent.InputError, match=r"(teacher|chats\.jsonl) has changed"):
+        clagent.resume(folder)
+    file.write_bytes(content)
+    assert clagent.resume(folder).finished
+    file.unlink()
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
+    assert clagent.evaluate(folder)["success"] == clagent.load_run(folder).results["success"][-1]
+
+
 def test_any_setting_that_names_a_file_is_an_input(blank):
     for name in "text", "docs", "docs/old run":
         Path(name).mkdir()

@@ -155,6 +155,7 @@ def test_an_own_run_needs_no_trust_even_when_moved_or_with_a_new_key(hosted, mon
         {"eval_tasks": ["hf:me/private"]},
         {"chat_template": "private.csv"},
         {"trainer": {"general_text": "notes"}},
+        {"objective": "sft", "sft": {"source": {"Colours": "notes"}}},
         {"trainer": {"logger": ["wandb"]}},
         {"tools": {"files": ["."]}},
         {"tools": {"allowed_domains": ["*"]}},

@@ -18,6 +18,7 @@ from scipy.special import stdtrit
 
 from ..core.redaction import redact
 from ..memory.context import MEMORIES
+from .run import context_cuts
 from .saved import differing
 from .trials import Trial
 
@@ -208,6 +209,8 @@ def _cautions(measured: _Measured, singles: Sequence[Group]) -> Iterator[str]:
     if keys := [key for key in keys if not key.startswith(_METHOD)]:
         yield f"Besides the method, these groups differ in {', '.join(keys)}."
     for group in measured:
+        rows = [row for trial in group.trials.values() for row in trial.results.get("measures", [])]
+        yield from (f"{group.label} on {line}" for line in context_cuts(group.first.results["tasks"], rows))
         if (baselines := _baselines(group, measured)) and all(baselines.values()):
             nearest, confounds = min(baselines.items(), key=lambda item: len(item[1]))
             yield f"{group.label} is not paired with {nearest.label}: they also differ in {', '.join(confounds)}."

@@ -74,10 +74,14 @@ _NOT_INPUT = re.compile(
 )
 
 
+_DEMONSTRATIONS = ("sft", "source"), ("warm_start", "source")
+
+
 def _named_files(values: Mapping[Key, Any]) -> Iterator[tuple[Key, Path, str]]:
     for key, value in values.items():
         name = next(part for part in reversed(key) if isinstance(part, str))
-        looks_like_path = _PLACE.search(name) or (is_table(str(value)) and re.search(r"\w", str(value)))
+        is_place = _PLACE.search(name) or key[:2] in _DEMONSTRATIONS  # those can be given by tag
+        looks_like_path = is_place or (is_table(str(value)) and re.search(r"\w", str(value)))
         if looks_like_path and not _NOT_INPUT.search(name) and (found := on_disk(str(value))):
             yield key, *found
 
@@ -115,10 +119,11 @@ def _members(folder: Path) -> list[Path]:
     return files
 
 
-def _digest(path: Path) -> str | None:
+def _digest(path: Path, pattern: str | None = None) -> str | None:
     "None for what cannot be read, which its reader will report."
     if path.is_dir():
-        listing = sorted((file.relative_to(path).as_posix(), _digest(file)) for file in _members(path))
+        files = path.glob(pattern) if pattern else _members(path)
+        listing = sorted((file.relative_to(path).as_posix(), _digest(file)) for file in files)
         return hashlib.sha256(ascii(listing).encode()).hexdigest()
     return _file_digest(path, file_version(path)) if path.is_file() and os.access(path, os.R_OK) else None
 
@@ -173,7 +178,8 @@ def file_inputs(config: Config) -> Inputs:
             inputs |= _gaia_inputs(config.benchmark, path)
         else:
             open_ended = key[:2] == ("tools", "files") and path.is_dir()
-            inputs[dotted(key)] = {"path": str(path), "sha256": None if open_ended else _digest(path)}
+            pattern = "episodes/train_*.jsonl" if key[:2] in _DEMONSTRATIONS else None
+            inputs[dotted(key)] = {"path": str(path), "sha256": None if open_ended else _digest(path, pattern)}
     return inputs
 
 # %% ../../nbs/runs/inputs.ipynb #84782be3

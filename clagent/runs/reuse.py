@@ -34,7 +34,13 @@ if TYPE_CHECKING:
     from clagent.runs.agent import BaseAgent
 
 # %% ../../nbs/runs/reuse.ipynb #3800ea6d
-_ONLY_IN_TRAINING = {"plugins": [], "trainer": {"logger": []}, "continual_learning": {"resume_checkpoint": None}}
+_ONLY_IN_TRAINING = {
+    "plugins": [],
+    "trainer": {"logger": []},
+    "continual_learning": {"resume_checkpoint": None},
+    "sft": {"source": "solver"},
+    "warm_start": {"source": "solver"},
+}
 _MODEL = "model_path", "tokenizer_path", "chat_template"
 
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FORMAT', 'MAX_RECORD_BYTES', 'MAX_LOG_BYTES', 'RUN_LOCK', 'NOTEBOOK_LOCK', 'blaming', 'check_form', 'read_record',
-           'StreamResults', 'view_of', 'Run', 'load_run']
+           'StreamResults', 'context_cuts', 'view_of', 'Run', 'load_run']
 
 # %% ../../nbs/runs/run.ipynb #ffdbff26
 import html
@@ -107,7 +107,7 @@ class StreamResults(_Results):
     steps: list[StrictInt]
     success: list[list[Share]]
     intervals: list[list[tuple[StrictFloat, StrictFloat]]]
-    measures: list[Any] = []
+    measures: list[list[dict[str, float]]] = []
     random: list[StrictFloat | None]
     heuristic: list[StrictFloat | None]
     final_average: StrictFloat | None
@@ -125,12 +125,10 @@ class StreamResults(_Results):
         return self
 
 # %% ../../nbs/runs/run.ipynb #af86ef91
-def _cuts(results: dict[str, Any]) -> list[str]:
+def context_cuts(tags: list[str], rows: list[list[dict[str, float]]]) -> list[str]:
     "A line for each task whose tests did not have their whole context."
     lines = []
-    for tag, tests in dict(
-        zip(results["tasks"], zip(*results.get("measures", []), strict=False), strict=False)
-    ).items():
+    for tag, tests in dict(zip(tags, zip(*rows, strict=False), strict=False)).items():
         for key, effect in (
             ("trimmed", "lost their oldest turns to fit"),
             ("overflow", "failed because they did not fit"),
@@ -156,7 +154,8 @@ def _summary(results: dict[str, Any]) -> str:
     names = "final_average", "forgetting", "backward_transfer", "forward_transfer"
     totals = ", ".join(f"{name.replace('_', ' ')} {results[name]:.2f}" for name in names if results[name] is not None)
     title = "Success on test problems [95% interval]: {method}, {reply_mode} replies, {status}".format_map(results)
-    return printable("\n".join([title, "", *lines, "", *_cuts(results), totals]).rstrip())
+    cuts = context_cuts(tags, results.get("measures", []))
+    return printable("\n".join([title, "", *lines, "", *cuts, totals]).rstrip())
 
 # %% ../../nbs/runs/run.ipynb #457787e0
 _MEASURES = "train/success", "train/episodes", "val-env/", "general/", "perf/", "timing_s/"
