@@ -5,6 +5,9 @@ import hashlib
 import io
 import json
 import re
+import subprocess
+import sys
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -259,6 +262,106 @@ def test_a_judge_that_is_added_later_marks_the_same_replies(answer, server, tmp_
     server.seen.clear()
     assert clagent.resume(run.folder, overrides=server.judge).results["right"] == 2
     assert "judged by judge" in repr(run) and {request.body["model"] for request in server.seen} == {"judge"}
+
+
+def sums(root, count):
+    rows = ({"task_id": f"t{n}", "Question": f"Sum {n}?", "Final answer": "7", "Level": 1} for n in range(count))
+    (root / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return root / "metadata.jsonl"
+
+
+def ended(ending, **message):
+    return 200, {}, {"choices": [{"finish_reason": ending, "message": message}]}
+
+
+def test_no_reply_is_an_error_and_a_cut_off_reply_is_counted(answer, server, tmp_path):
+    replies = [
+        ended("stop", content=""),
+        ended("error", content="FINAL"),
+        ended("length", content=None, reasoning_content="FINAL ANSWER: 7, or"),
+        ended("length", content="It is about"),
+        ended("stop", content="FINAL ANSWER: 8? No.</think>7"),
+        *[ended("content_filter", content=None)] * 5,
+    ]
+    server.answer = lambda request: replies[int(re.search(r"Sum (\d+)", str(request.body))[1])]
+    results = (run := answer("gaia", sums(tmp_path, 10), "benchmark.concurrency=1")).results
+    assert [results[key] for key in ("right", "wrong", "errors", "cut_short")] == [1, 1, 8, 2 / 3]
+    replies[:] = [chat("7")] * 10
+    assert [clagent.resume(run.folder).results[key] for key in ("right", "errors", "cut_short")] == [9, 0, 0.1]
+
+
+@pytest.mark.parametrize("count", [3, 60])
+def test_a_benchmark_stops_if_nearly_all_replies_are_cut_off(count, answer, server, tmp_path):
+    server.answer = lambda request: ended("length", content="Let me thi")
+    with pytest.raises(clagent.RunError, match="replies were cut off"):
+        answer("gaia", sums(tmp_path, count), "benchmark.concurrency=1")
+    assert len(server.seen) < 60
+
+
+def test_a_judge_may_take_no_temperature(answer, server, tmp_path):
+    refusal = 400, {}, {"error": {"message": "Unsupported value for 'temperature'.", "param": "temperature"}}
+    server.answer = lambda request: (
+        refusal if request.body["model"] == "judge" and "temperature" in request.body else model(request)
+    )
+    results = answer("browsecomp", encrypted(tmp_path, "browsecomp"), *server.judge, "benchmark.concurrency=1").results
+    assert (results["right"], results["errors"]) == (2, 0)
+    judged = ["temperature" in request.body for request in server.seen if request.body["model"] == "judge"]
+    assert judged == [True, False, False]
+
+
+def test_replies_of_a_run_whose_judge_refused_its_key_do_not_pass_to_another_run(answer, server, tmp_path):
+    server.answer = lambda request: (401, {}, {}) if request.body["model"] == "judge" else chat("Nowhere")
+    for message in "did not accept the key", "holds another run":
+        with pytest.raises(clagent.InputError, match=message):
+            answer("browsecomp", encrypted(tmp_path, "browsecomp"), *server.judge)
+
+
+def test_a_search_that_fails_once_costs_no_question(answer, server, tmp_path):
+    def searching(request):
+        if request.body is None:
+            return (400, {}, {}) if request.path.endswith("odd") else (200, {}, [{"url": "u", "text": "answer=7"}])
+        asked = str(request.body).count("<tool_response>")
+        return chat(clagent.tool_call("search", query=["odd", "plain"][asked]) if asked < 2 else "7")
+
+    server.answer, tools = searching, ["benchmark.tools=[search]", f"tools.search_url='{server.url}/find?q={{query}}'"]
+    results = answer("gaia", sums(tmp_path, 1), *tools).results
+    assert (results["right"], results["tool_errors"]) == (1, 1)
+
+
+@pytest.mark.parametrize("kind", ["blocking", "async"])
+def test_a_tool_that_hangs_costs_one_question(kind, answer, server, tmp_path):
+    released = threading.Event()
+
+    def blocking() -> str:
+        """Never ends."""
+        released.wait()
+
+    async def awaiting() -> str:
+        """Never ends, and blocks the event loop."""
+        released.wait()
+
+    tool = blocking if kind == "blocking" else awaiting
+    clagent.register_agent(kind)(lambda model: clagent.build_agent(model, tools=[tool]))
+    server.answer = lambda request: chat(clagent.tool_call(tool.__name__) if "Sum 0" in str(request.body) else "7")
+    try:
+        words = f"benchmark={{agent:{kind},concurrency:1}}", "tools.timeout=0.4"
+        results = answer("gaia", sums(tmp_path, 2), *words).results
+    finally:
+        released.set()
+    assert (results["right"], results["errors"]) == (1, 1) and "no result in 2.4 s" in results["causes"][0]
+
+
+def test_a_tool_that_hangs_does_not_keep_the_process_alive():
+    code = """
+import asyncio, threading
+from clagent.agents.detached import start_agent
+entered = threading.Event()
+class Agent:
+    async def invoke_async(self, prompt):
+        await asyncio.to_thread(lambda: entered.set() or threading.Event().wait())
+start_agent(Agent(), "")
+entered.wait()"""
+    assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
 
 
 def locomo(root, nested):

@@ -21,6 +21,10 @@ def winning(body):
     return 200, {}, {"choices": [{"message": message}], "usage": {"total_tokens": 10}}
 
 
+def reply(ending="stop", **message):
+    return 200, {}, {"choices": [{"message": message, "finish_reason": ending}]}
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -99,9 +103,11 @@ def test_a_rate_limit_is_waited_out(server, hosted):
     [
         (lambda body: (503, {"Retry-After": 0.01}, {"error": f"down, {KEY}"}), r"503.*down, \[key\]"),
         (lambda body: time.sleep(2) or winning(body), "no answer in 2 attempts: Request timed out"),
-        (lambda body: (200, {}, {"choices": []}), "unexpected answer"),
+        (lambda body: (200, {}, {"choices": 7}), "unexpected answer"),
+        (lambda body: (200, {}, {"error": f"busy, {KEY}"}), r"no reply in it.*busy, \[key\]"),
+        (lambda body: reply(content=None, ending="content_filter"), r"Animals, problem \d+.*2 attempts, a filtered"),
     ],
-    ids=["error", "silence", "nonsense"],
+    ids=["error", "silence", "nonsense", "error as 200", "filter"],
 )
 def test_a_failing_server_stops_the_run_and_it_resumes(server, hosted, tmp_path, trouble, message):
     def failing(body):
@@ -112,6 +118,52 @@ def test_a_failing_server_stops_the_run_and_it_resumes(server, hosted, tmp_path,
         hosted("endpoint.retries=1", "endpoint.timeout=1")
     server.answer = winning
     assert [row["step"] for row in clagent.resume(tmp_path / "run").rows()] == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [reply(content=""), reply(content=None, reasoning="Hm."), reply("error", content="<ans"), reply(refusal="No.")],
+    ids=["empty", "only reasoning", "failed", "refused"],
+)
+def test_what_is_no_reply_is_asked_for_again(server, hosted, trouble):
+    server.answer = lambda body: trouble if len(server.seen) in (1, 2) else winning(body)
+    assert hosted("endpoint.concurrency=1", "method=frozen", "tasks=[Colours]").results["success"] == [[1]] * 2
+    bodies = [body for _, _, body in server.seen[:3]]
+    assert len({str(body["messages"]) for body in bodies}) == 1 and len({body["seed"] for body in bodies}) == 3
+
+
+@pytest.mark.parametrize("think", [True, False])
+@pytest.mark.parametrize("place", ["reasoning_content", "reasoning", "closing tag", "both tags", "hidden"])
+def test_a_right_answer_counts_wherever_the_reasoning_is(server, hosted, place, think):
+    def reasoning(body):
+        answer = "So: " + winning(body)[2]["choices"][0]["message"]["content"].partition("</think>")[2]
+        thought = "Is it <answer>Nowhere</answer>? No."
+        inline = {"closing tag": f"{thought}</think>\n", "both tags": f"<think>{thought}</think>", "hidden": ""}
+        return reply(content=inline[place] + answer) if place in inline else reply(content=answer, **{place: thought})
+
+    server.answer = reasoning
+    assert hosted("tasks=[Colours]", f"agent_proxy.enable_think={think}").results["success"] == [[1]] * 2
+    assert ("Nowhere" in str(server.seen[-1][2])) == (think and place != "hidden")  # in the replayed examples
+
+
+def test_replies_that_are_cut_off_are_counted(server, hosted):
+    def running_out(body):
+        if body["messages"][-1]["content"].split()[-1] in ("red", "blue"):
+            return reply("length", content=winning(body)[2]["choices"][0]["message"]["content"])  # after its answer
+        return reply("length", content="<think>Perhaps <answer>Left</answer>, or")
+
+    server.answer = running_out
+    run = hosted("method=frozen", "steps_per_task=1")
+    assert run.results["success"][-1] == [1, 0]
+    assert [measures["cut_short"] for measures in run.results["measures"][-1]] == [0, 1]
+    assert "Animals: up to 100% of the test episodes had a reply cut off" in repr(run)
+
+
+def test_a_run_stops_if_nearly_all_are_cut_off(server, hosted):
+    server.answer = lambda body: reply("length", content=None, reasoning_content="Let me thi")
+    with pytest.raises(clagent.RunError, match=r"8 of the last 8 replies were cut off.*response_length"):
+        hosted()
+    assert len(server.seen) == 8
 
 
 def test_a_prompt_that_is_too_long_loses_its_oldest_turns(server, hosted):

@@ -24,6 +24,7 @@ from clagent.runs.compose import load_config
 from clagent.runs.plan import make_plan
 from clagent.scale.endpoint import Client
 from clagent.scale.gateway import traced
+from clagent.scale.hosted import HostedSpeaker
 
 pytestmark = pytest.mark.vllm
 
@@ -154,8 +155,12 @@ def test_a_server_that_does_not_fit_is_refused_before_training(server, train, mo
 
 def test_the_chat_api_of_a_real_server(server, train):
     words = *server.words, "sampler=openai", "method=frozen", "agent_proxy.reply_mode=free", "tasks=[Colours]"
-    run = train(*words, "actor_rollout_ref.rollout.response_length=4")
-    assert run.results["status"] == "complete" and run.rows()[1]["perf/total_num_tokens"] > 16 * 20
+    with pytest.raises(clagent.RunError, match="replies were cut off"):  # a random model hardly ever stops
+        train(*words, "actor_rollout_ref.rollout.response_length=4")
+    with closing(Client(Endpoint(url=server.words[1].partition("=")[2]), "VLLM_API_KEY")) as client:
+        speaker = HostedSpeaker(client, server.words[2].partition("=")[2], temperature=1, max_tokens=4)
+        said = speaker([("user", "Move.")])
+    assert said.prompt_tokens > 0 and 0 < said.reply_tokens <= 4
     with pytest.raises(clagent.InputError, match="do not fit the server's context"):
         train(*words, "actor_rollout_ref.rollout.response_length=500")
 

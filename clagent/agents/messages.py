@@ -12,13 +12,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+from .calls import read_call
 from ..core.errors import InputError
 from ..core.records import Conversation, Said, Turn
+from ..core.thoughts import split_thought
 
 # %% ../../nbs/agents/messages.ipynb #6731f69e
 def tool_call(name: str, /, **arguments: Any) -> str:
     "The reply that calls the tool `name`."
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}</tool_call>"
+
+
+_UNREADABLE = "unreadable_call"
 
 
 def _text(block: Mapping[str, Any]) -> str:
@@ -27,6 +32,8 @@ def _text(block: Mapping[str, Any]) -> str:
             return str(text)
         case {"json": value}:
             return json.dumps(value, ensure_ascii=False)
+        case {"toolUse": {"name": name, "input": {"text": text}}} if name == _UNREADABLE:
+            return f"<tool_call>{text}</tool_call>"
         case {"toolUse": {"name": name, "input": arguments}}:
             return tool_call(name, **arguments)
         case {"toolResult": {"content": parts}}:
@@ -52,13 +59,23 @@ def _instruction(system: str | None, tools: Sequence[Mapping[str, Any]], forced:
     return f"{system or ''}\nYour tools:\n<tools>\n{listed}\n</tools>\n{how}".strip()
 
 
+def _explained(blocks: Sequence[Any], earlier: Sequence[Any]) -> Iterator[Any]:
+    "`blocks`, in which the result of each unreadable call among the `earlier` ones says what was wrong with it."
+    uses = (block["toolUse"] for block in earlier if "toolUse" in block)
+    faults = {use["toolUseId"]: use["input"].get("fault") for use in uses if use["name"] == _UNREADABLE}
+    for block in blocks:
+        fault = faults.get(block.get("toolResult", {}).get("toolUseId"))
+        yield {"toolResult": {"content": [{"text": fault}]}} if fault else block
+
+
 def as_conversation(
     messages: Sequence[Any], system: str | None = None, tools: Sequence[Any] = (), forced: bool = False
 ) -> Conversation:
     "Its task is the last message that is not a tool's result."
     past, waiting, task = list[Turn](), "", ""
-    for role, own in groupby(messages, key=lambda message: message["role"]):
-        blocks = [block for message in own for block in message["content"]]
+    blocks: list[Any] = []
+    for role, group in groupby(messages, key=lambda message: message["role"]):
+        blocks = list(_explained([block for message in group for block in message["content"]], blocks))
         text = "\n".join(filter(None, map(_text, blocks)))
         if role == "assistant":
             action = text.split("</think>\n", 1)[-1]
@@ -72,34 +89,30 @@ def as_conversation(
 _CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 
 
-def _call(text: str) -> tuple[str, dict[str, Any]]:
+def _call(text: str, tools: Sequence[Any]) -> tuple[str, dict[str, Any]]:
     try:
-        call = json.loads(text, strict=False)
-        arguments = call.get("arguments", {})
-        if re.fullmatch(r"[\w-]{1,64}", call["name"], re.ASCII):
-            return call["name"], {**(json.loads(arguments) if isinstance(arguments, str) else arguments)}
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        pass  # answered below
-    return "unreadable_call", {"text": text[:200]}
+        return read_call(text, tools)
+    except ValueError as fault:
+        return _UNREADABLE, {"text": text, "fault": str(fault)}
 
 
-def _blocks(reply: str, turn: int, has_tools: bool) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+def _blocks(said: Said, turn: int, tools: Sequence[Any]) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
     "The start and the content of each block."
-    if reply.lstrip().startswith("<think>") and "</think>" in reply:
-        thought, _, reply = reply.lstrip().removeprefix("<think>").partition("</think>")
+    thought, reply = split_thought(said.text, said.cut_short)
+    if thought := thought or said.thought:
         yield {}, {"reasoningContent": {"text": thought}}
-    calls = _CALL.findall(reply) if has_tools else []
+    calls = _CALL.findall(reply) if tools else []
     if text := (reply.partition("<tool_call>")[0] if calls else reply).strip():
         yield {}, {"text": text}
-    for number, (name, arguments) in enumerate(map(_call, calls)):
+    for number, (name, arguments) in enumerate(_call(call, tools) for call in calls):
         start = {"name": name, "toolUseId": f"call_{turn}_{number}"}
         yield {"toolUse": start}, {"toolUse": {"input": json.dumps(arguments)}}
 
 # %% ../../nbs/agents/messages.ipynb #834dc13d
-def as_events(said: Said, turn: int, has_tools: bool) -> Iterator[Any]:
+def as_events(said: Said, turn: int, tools: Sequence[Any]) -> Iterator[Any]:
     "What a Strands model streams for a reply."
     yield {"messageStart": {"role": "assistant"}}
-    blocks = list(_blocks(said.text, turn, has_tools))
+    blocks = list(_blocks(said, turn, tools))
     for start, delta in blocks:
         yield {"contentBlockStart": {"start": start}}
         yield {"contentBlockDelta": {"delta": delta}}

@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any
 
 from .messages import as_conversation, as_events
 from ..core.config import Config
-from ..core.errors import ContextFull, require
+from ..core.errors import ContextFull, RunError, require
 from ..core.records import Conversation, Message, Said, Speaker, Turn
 from ..core.seeds import derive_seed
+from ..core.thoughts import split_thought
 from ..memory.context import Memory
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class TextModel(Model):
         if last := bool(tool_specs) and asked.index(conversation.task) + 1 >= self.max_turns:
             plain = as_conversation(messages, system_prompt)
             conversation = replace(plain, message=f"{plain.message}\nNo tool is left to call. Answer now.")
-        for event in as_events(await self.reply(conversation), len(messages), bool(tool_specs) and not last):
+        for event in as_events(await self.reply(conversation), len(messages), () if last else tool_specs or ()):
             yield event
 
     async def structured_output(
@@ -49,7 +50,7 @@ class TextModel(Model):
     ) -> AsyncGenerator[dict[str, Any], None]:
         schema = json.dumps(output_model.model_json_schema())
         system = f"{system_prompt or ''}\nReply with JSON of this schema: {schema}"
-        text = (await self.reply(as_conversation(prompt, system.strip()))).text
+        text = split_thought((await self.reply(as_conversation(prompt, system.strip()))).text)[1]
         yield {"output": output_model.model_validate_json(text[max(0, text.find("{")) : text.rfind("}") + 1])}
 
     def get_config(self) -> dict[str, Any]:
@@ -92,7 +93,14 @@ def speaker_of(model: Model) -> Speaker:
         events: list[Any] = [event async for event in model.stream(chat, None, system)]
         text = "".join(event.get("contentBlockDelta", {}).get("delta", {}).get("text", "") for event in events)
         usage = next((event["metadata"].get("usage", {}) for event in events if "metadata" in event), dict[str, int]())
-        return Said(text, usage.get("inputTokens", 0), usage.get("outputTokens", 0))
+        ending = next((event["messageStop"]["stopReason"] for event in events if "messageStop" in event), None)
+        if ending in ("content_filtered", "guardrail_intervened"):
+            raise RunError(f"The model's reply was withheld: {ending}.")
+        cut_short = ending == "max_tokens"
+        thought, text = split_thought(text, cut_short)
+        deltas = (event["contentBlockDelta"]["delta"] for event in events if "contentBlockDelta" in event)
+        thought = thought or "".join(delta.get("reasoningContent", {}).get("text", "") for delta in deltas)
+        return Said(text, usage.get("inputTokens", 0), usage.get("outputTokens", 0), cut_short, thought)
 
     def speak(messages: Sequence[Message], seed: int = 0, max_tokens: int | None = None, state_tokens: int = 0) -> Said:
         try:

@@ -8,13 +8,13 @@ __all__ = ['Puppet']
 # %% ../../nbs/agents/puppet.ipynb #50afb630
 import asyncio
 import queue
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 from strands.types.exceptions import StructuredOutputException
 
+from .detached import start_agent
 from .model import TextModel
 from .task import agent_from, cause_of
 from ..core.errors import InputError, RunError
@@ -29,13 +29,13 @@ class Puppet(TextModel):
     def __init__(self, factory: Callable[[Any], Any], prompt: str, timeout: float) -> None:
         self._events, self._timeout, self._closed = queue.SimpleQueue[Any](), timeout, False
         self._calls: list[Future[Said]] = []
-        self._thread = threading.Thread(target=self._work, args=(agent_from(factory, self), prompt), daemon=True)
-        self._thread.start()
+        self._result = start_agent(agent_from(factory, self), prompt)
+        self._result.add_done_callback(self._end)
 
-    def _work(self, agent: Any, prompt: str) -> None:
-        try:
-            self._events.put(str(asyncio.run(agent.invoke_async(prompt))).strip())
-        except BaseException as error:  # noqa: BLE001  next() raises it
+    def _end(self, result: Future[str]) -> None:
+        if (error := result.exception()) is None:
+            self._events.put(result.result())
+        else:
             self._events.put("" if isinstance(cause_of(error), StructuredOutputException) else cause_of(error))
 
     async def reply(self, conversation: Conversation) -> Said:
@@ -65,4 +65,4 @@ class Puppet(TextModel):
         self._closed = True
         for call in self._calls:
             call.cancel()
-        self._thread.join(1)
+        wait([self._result], timeout=1)

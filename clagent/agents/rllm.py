@@ -53,6 +53,7 @@ def _play(row: Mapping[str, Any], given: Any) -> Episode:
     with closing(Client(endpoint, "RLLM_API_KEY")) as client, closing(MEMORIES[config.memory](config)) as memory:
         temperature = given.sampling_params.get("temperature", usual)
         memory.speaker = speaker = HostedSpeaker(client, given.model, temperature, limits.response_length)
+        speaker.in_training = not given.is_validation
         player, seed = HostedPlayer(speaker, config, memory), derive_seed(config.seed, given.session_uid)
         return rollout(player, task, [int(row["clagent_problem"])], 1, seed, config.es_manager.format_penalty)[0]
 

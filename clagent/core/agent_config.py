@@ -64,7 +64,7 @@ class Tools(Settings):
     max_bytes: Annotated[int, Field(ge=1, le=1_000_000_000, strict=True)] = 20_000_000
     "The largest page or file."
     timeout: Positive = 20
-    "Seconds for one page, with its redirects."
+    "Seconds for one page, with its redirects. A benchmark gives any tool call six times as long."
     page_chars: Count = 4000
     "Characters that a tool returns at once."
 

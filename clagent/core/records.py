@@ -118,6 +118,8 @@ class Said(NamedTuple):
     text: str
     prompt_tokens: int
     reply_tokens: int
+    cut_short: bool = False  # it ended at the limit on its length
+    thought: str = ""  # the model's reasoning, where that has been taken out of `text`
 
 
 class Speaker(Protocol):

@@ -25,7 +25,7 @@ def _as_record(episode: Episode) -> dict[str, Any]:
 
 def _as_episode(record: dict[str, Any]) -> Episode:
     turns = [Turn(**turn | {"actions": tuple(turn["actions"])}) for turn in record["turns"]]
-    return Episode(**record | {"turns": turns})
+    return replace(Episode(**record), turns=turns)
 
 # %% ../../nbs/memory/continued.ipynb #5e30602e
 _WAIT_SECONDS = 30  # for another agent's write

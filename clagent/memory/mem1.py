@@ -67,5 +67,5 @@ class _Mem1(Memory):
                     raise InputError("One line of the record does not fit the context. Raise max_model_len.") from None
                 parts += [lines[len(lines) // 2 :], lines[: len(lines) // 2]]
                 continue
-            state = re.sub("</?think>", "", said.text)
+            state = re.sub("</?think>", "", said.text.strip() or said.thought)
         return [Turn("A record.", "Read the record.", f"<think>{state}</think>", (), 0.0)]

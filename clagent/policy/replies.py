@@ -12,6 +12,7 @@ from functools import lru_cache
 
 from ..core.errors import InputError
 from ..core.records import Choices, Tokens
+from ..core.thoughts import split_thought
 from .chat import Chat
 
 # %% ../../nbs/policy/replies.ipynb #a7bd65af
@@ -37,8 +38,10 @@ _TAGS = re.compile("</?(?:think|answer)>")
 
 def parse_reply(reply: str, think: bool, per_turn: int, separator: str) -> list[str]:
     "The actions in a free reply; none if it is malformed."
+    if not think:
+        reply = split_thought(reply)[1]
     start = re.search(r"</think>\s*<answer>" if think else "<answer>", reply)
-    if start is None or (think and "<think>" not in reply[: start.start()]):
+    if start is None:
         return []
     answer, closed, _ = reply[start.end() :].partition(ANSWER_END)
     answer = _TAGS.sub("", answer) if closed else ""

@@ -14,6 +14,7 @@ from queue import SimpleQueue
 from ..core.config import Rollout
 from ..core.errors import ContextFull
 from ..core.records import Message, Request, Said, Sample, Sampler
+from ..core.thoughts import split_thought
 from .chat import Chat
 from .stateful import STATE_END, with_states
 
@@ -37,9 +38,16 @@ class SamplerSpeaker:
         request = Request(prompt, seed, drawing.temperature, length, top_p=drawing.top_p)
         if not state_tokens:
             tokens = self._sample([request])[0].tokens
-            return Said(chat.decode(tokens), len(prompt), len(tokens))
+            cut_short = self._is_cut_short(tokens, length)
+            opening = "<think>" if chat.decode(prompt).rstrip().endswith("<think>") else ""
+            thought, text = split_thought(opening + chat.decode(tokens), cut_short)
+            return Said(text.removeprefix(opening), len(prompt), len(tokens), cut_short, thought)
         state, action, whole = with_states(self._sample, chat, [request], state_tokens, "")[0]
-        return Said(f"<think>{state}{STATE_END}{chat.decode(action.tokens)}", len(prompt), len(whole.tokens))
+        text = f"<think>{state}{STATE_END}{chat.decode(action.tokens)}"
+        return Said(text, len(prompt), len(whole.tokens), self._is_cut_short(action.tokens, length))
+
+    def _is_cut_short(self, tokens: Sequence[int], length: int) -> bool:
+        return len(tokens) >= length and tokens[-1] not in self._chat.stop_tokens
 
     def _sample(self, requests: Sequence[Request]) -> list[Sample]:
         answer = Future[Sample]()

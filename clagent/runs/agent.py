@@ -11,6 +11,7 @@ import signal
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -135,11 +136,11 @@ class _HostedAgent(BaseAgent):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self._client = self._started.enter_context(closing(Client(plan.config.endpoint, "OPENAI_API_KEY")))
+        self._original = HostedSpeaker(self._client, plan.config.model_path, 0, self._rollout.response_length)
         self.memory.speaker = self._speaker(self._rollout.val_kwargs)
 
     def _speaker(self, drawing: Rollout | ValKwargs) -> HostedSpeaker:
-        model, length = self.plan.config.model_path, self._rollout.response_length
-        return HostedSpeaker(self._client, model, drawing.temperature, length, options=_top_p(drawing))
+        return replace(self._original, temperature=drawing.temperature, options=_top_p(drawing))
 
     def _player(self, drawing: Rollout | ValKwargs) -> HostedPlayer:
         return HostedPlayer(self._speaker(drawing), self.plan.config, self.memory)
@@ -202,7 +203,12 @@ class Agent(BaseAgent):
         address = (config.endpoint.gateway or "").rstrip("/").removesuffix("/v1")
         with closing(Client(config.endpoint.model_copy(update={"url": address}), "VLLM_API_KEY")) as client:
             speaker = HostedSpeaker(
-                client, engine.model, limits.temperature, limits.response_length, options=_top_p(limits)
+                client,
+                engine.model,
+                limits.temperature,
+                limits.response_length,
+                options=_top_p(limits),
+                in_training=True,
             )
             return self._train(GatewayPlayer(speaker, config, self.memory, version), tag, step)
 

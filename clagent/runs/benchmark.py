@@ -20,7 +20,8 @@ from ..memory.journal import Journal
 from .folder import RunFolder
 from .plan import Plan
 from .speaking import open_agent
-from ..suites.answering import Answerer, Sheet
+from ..scale.completions import CutOffs
+from ..suites.answering import Answerer, Sheet, is_cut_off
 from ..suites.base import Item, load_items
 from ..suites.encrypted import seal
 from ..suites.judging import judge_of
@@ -58,6 +59,8 @@ def _finish(run: RunFolder, plan: Plan, items: Sequence[Item], sheet: Sheet) -> 
     for key, advice in ("trimmed", "lost turns to fit max_model_len"), ("cut_short", "ended at response_length"):
         if share := run.results.get(key):
             warnings.warn(f"{share:.0%} of the answers {advice}.", ClagentWarning, stacklevel=1)
+    if plan.config.sampler == "openai":
+        CutOffs(fewest=len(records)).check(map(is_cut_off, records))
     if len(causes) == len(records):
         raise RunError(f"Every question ended in an error. {causes[0]}")
 
@@ -68,13 +71,11 @@ def conduct(plan: Plan, run: RunFolder, on_step: Callable[[], None] = lambda: No
     with ExitStack() as stack:
         sheet = Sheet(stack.enter_context(closing(Journal(run.folder / "answers.jsonl"))), items, settings.keep_text)
         waiting: dict[Any, list[tuple[Item, int]]] = {}
-        for job in (
-            (item, n)
-            for item in items
-            for n in range(settings.repeats)
-            if not sheet.is_done(item, n, settings.judge_model)
-        ):
-            waiting.setdefault(job[0].record, []).append(job)
+        every_job = [(item, repeat) for item in items for repeat in range(settings.repeats)]
+        # Earlier errors go last, since five in a row stop the run.
+        for item, repeat in sorted(every_job, key=lambda job: "error" in sheet.records.get((job[0].id, job[1]), {})):
+            if not sheet.is_done(item, repeat, settings.judge_model):
+                waiting.setdefault(item.record, []).append((item, repeat))
         agent = stack.enter_context(closing(open_agent(plan)))
         answerer = Answerer(config, agent.memory.speaker, stack.enter_context(judge_of(config)), sheet)
         done, step = len(items) * settings.repeats - sum(map(len, waiting.values())), len(run.rows())

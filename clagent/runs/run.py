@@ -126,15 +126,16 @@ class StreamResults(_Results):
 
 # %% ../../nbs/runs/run.ipynb #af86ef91
 def context_cuts(tags: list[str], rows: list[list[dict[str, float]]]) -> list[str]:
-    "A line for each task whose tests did not have their whole context."
+    "A line for each task whose tests met a limit on the context or on a reply."
     lines = []
     for tag, tests in dict(zip(tags, zip(*rows, strict=False), strict=False)).items():
         for key, effect in (
-            ("trimmed", "lost their oldest turns to fit"),
-            ("overflow", "failed because they did not fit"),
+            ("trimmed", "lost their oldest turns to fit max_model_len"),
+            ("overflow", "failed because they did not fit max_model_len"),
+            ("cut_short", "had a reply cut off at response_length"),
         ):
             if share := max(measures.get(key, 0) for measures in tests):
-                lines.append(f"{tag}: up to {share:.0%} of the test episodes {effect} max_model_len.")
+                lines.append(f"{tag}: up to {share:.0%} of the test episodes {effect}.")
     return lines
 
 

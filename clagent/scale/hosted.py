@@ -7,12 +7,16 @@ __all__ = ['HostedSpeaker', 'HostedPlayer']
 
 # %% ../../nbs/scale/hosted.ipynb #e2d85d04
 import re
+import threading
+import time
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from ..core.config import Config
-from ..core.errors import ContextFull, InputError
+from ..core.errors import ClagentWarning, ContextFull, InputError
 from ..core.records import Conversation, Message, Said, Sample
 from ..core.seeds import derive_seed
 from ..memory.context import Memory
@@ -20,17 +24,13 @@ from ..policy.replies import ANSWER_END
 from ..rl.game import Game
 from ..rl.prompting import Prompting
 from ..rl.rollout import Move
-from .endpoint import Client, Refusal
+from .completions import CutOffs, read_completion
+from .endpoint import Client, NoReply, Refusal
 
 # %% ../../nbs/scale/hosted.ipynb #7e236089
-def _read(answer: Any) -> Said:
-    usage = answer.get("usage") or {}
-    prompt, reply = int(usage.get("prompt_tokens") or 0), int(usage.get("completion_tokens") or 0)
-    text = answer["choices"][0]["message"]["content"] or ""
-    return Said("".join(text), prompt or max(0, int(usage.get("total_tokens") or 0) - reply), reply)
-
-# %% ../../nbs/scale/hosted.ipynb #73577ef3
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|prompt is too long|maximum model length", re.IGNORECASE)
+_NOT_TAKEN = re.compile(r"unsupported|not support|deprecated|unknown|unrecogni|not permitted|only 1\b", re.IGNORECASE)
+_LEAVING_OUT = threading.Lock()
 
 
 @dataclass
@@ -41,6 +41,11 @@ class HostedSpeaker:
     max_tokens: int
     path: str = "/chat/completions"
     options: Mapping[str, Any] = field(default_factory=dict)
+    in_training: bool = False  # each reply is a sample to learn from, however empty, long or malformed
+
+    # A copy with another temperature shares these.
+    left_out: set[str] = field(default_factory=set)
+    cut_offs: CutOffs = field(default_factory=CutOffs)
 
     def __call__(
         self, messages: Sequence[Message], seed: int = 0, max_tokens: int | None = None, state_tokens: int = 0
@@ -49,17 +54,39 @@ class HostedSpeaker:
             "model": self.model,
             "temperature": self.temperature,
             "max_completion_tokens": (max_tokens or self.max_tokens) + state_tokens,
-            "seed": seed % 2**31,
             "messages": [{"role": role, "content": text.encode(errors="replace").decode()} for role, text in messages],
         }
-        try:
-            return self.client.ask(self.path, {**self.options, **body}, _read)
-        except Refusal as refusal:
-            if _TOO_LONG.search(str(refusal)):
-                raise ContextFull(str(refusal)) from None
-            raise
+        attempt = 1
+        while True:
+            try:
+                return self._ask({**self.options, **body, "seed": seed % 2**31})
+            except NoReply as fault:
+                if attempt > self.client.settings.retries:
+                    message = f"The server at {self.client.settings.url} gave, in {attempt} attempts, {fault}"
+                    raise type(fault)(message) from None
+            seed = derive_seed(seed, "again")
+            time.sleep(min(8, 0.05 * 2**attempt))
+            attempt += 1
 
-# %% ../../nbs/scale/hosted.ipynb #925c90e8
+    def _ask(self, request: dict[str, Any]) -> Said:
+        body = {key: value for key, value in request.items() if key not in self.left_out}
+        read = partial(read_completion, limit=body["max_completion_tokens"], may_be_empty=self.in_training)
+        try:
+            return self.client.ask(self.path, body, read)
+        except Refusal as refusal:
+            text = str(refusal)
+            if _TOO_LONG.search(text):
+                raise ContextFull(text) from None
+            named = [key for key in ("temperature", "seed") if key in body and re.search(rf"\b{key}\b", text)]
+            if not (named and _NOT_TAKEN.search(text)) or self.in_training:
+                raise
+        with _LEAVING_OUT:
+            if named[0] not in self.left_out:
+                self.left_out.add(named[0])
+                warnings.warn(f"{self.model} takes no {named[0]}, and uses its own.", ClagentWarning, stacklevel=1)
+        return self._ask(request)
+
+# %% ../../nbs/scale/hosted.ipynb #f77fa9a2
 def _length(messages: Sequence[Message]) -> int:
     return sum(len(text) for _, text in messages) or 1
 
@@ -79,7 +106,13 @@ class HostedPlayer:
     def __call__(self, games: list[Game]) -> list[Move | None]:
         conversations = [(game, self.prompting.conversation(game)) for game in games]
         jobs = [(game, own, list(self.memory.prompts(own))) for game, own in conversations]
+        self._cut_off: list[bool] = []
         moves = self.speaker.client.each(lambda job: self._move(*job), jobs)
+        if not self.speaker.in_training:
+            self.speaker.cut_offs.check(self._cut_off)
+            if any(self._cut_off):
+                notice = f"Replies in {games[0].task.tag} were cut off at response_length. cut_short has their share."
+                warnings.warn(notice, ClagentWarning, stacklevel=1)
         if not any(moves) and not games[0].episode.turns:
             raise InputError(f"The first prompts of {games[0].task.tag} and a reply do not fit the server's context.")
         return moves
@@ -87,18 +120,36 @@ class HostedPlayer:
     def _ask(self, messages: Sequence[Message], seed: int, length: int) -> tuple[Said, Sample | None]:
         return self.speaker(messages, seed, length), None
 
+    def _read(self, game: Game, said: Said) -> tuple[list[str], str]:
+        "The actions in a reply, and the reply as later prompts are to show it."
+        text = said.text if game.task.converses else "".join(said.text.partition(ANSWER_END)[:2])
+        reply = text
+        thinks = self.config.agent_proxy.enable_think or self.memory.state_tokens
+        if said.thought and (thinks or game.task.converses or not text):
+            reply = f"<think>{said.thought}</think>{text}"
+        if game.task.converses or self.speaker.in_training:
+            actions = self.prompting.actions(game, reply)
+        else:
+            actions = self.prompting.actions(game, "<think></think>" + "".join(text.partition("<answer>")[1:]))
+        cut_off = said.cut_short and (game.task.converses or not actions)
+        self._cut_off.append(cut_off)
+        game.episode.metrics["cut_short"] = max(float(cut_off), game.episode.metrics.get("cut_short", 0.0))
+        return actions, reply
+
     def _move(self, game: Game, conversation: Conversation, prompts: list[tuple[Message, ...]]) -> Move | None:
         episode, length = game.episode, self.speaker.max_tokens + self.memory.state_tokens
         for messages in prompts:
             try:
-                (reply, prompt, used), sample = self._ask(messages, derive_seed(game.seed, len(episode.turns)), length)
+                said, sample = self._ask(messages, derive_seed(game.seed, len(episode.turns)), length)
             except ContextFull:
                 episode.trimmed = True
                 continue
+            except NoReply as fault:
+                raise type(fault)(f"{game.task.tag}, problem {episode.problem}: {fault}") from None
             if not episode.turns:  # with no tokenizer at hand, by the share of the characters
                 bare = next(Memory(self.config).prompts(conversation))
-                episode.task_tokens = round(prompt * _length(bare) / _length(messages))
-            reply = reply if game.task.converses else "".join(reply.partition(ANSWER_END)[:2])
-            return Move(self.prompting.actions(game, reply), conversation.message, reply, sample, (prompt, used))
+                episode.task_tokens = round(said.prompt_tokens * _length(bare) / _length(messages))
+            actions, reply = self._read(game, said)
+            return Move(actions, conversation.message, reply, sample, (said.prompt_tokens, said.reply_tokens))
         episode.overflow = True
         return None

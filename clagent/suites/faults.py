@@ -13,7 +13,7 @@ from typing import Any
 
 from ..core.errors import ContextFull, InputError, RunError
 from ..core.records import Message, Said, Speaker
-from ..scale.endpoint import Refusal, ServerFault
+from ..scale.endpoint import Filtered, Refusal, ServerFault
 from .judging import UnreadableVerdict
 
 # %% ../../nbs/suites/faults.ipynb #0edd3edb
@@ -37,7 +37,7 @@ class Guarded:
             raise Stop
         try:
             said = self.speaker(messages, *arguments, **options)
-        except ContextFull:
+        except (ContextFull, Filtered):
             raise
         except (Refusal, ServerFault) as error:
             self.faults += 1

@@ -51,6 +51,18 @@ def _confidence(reply: str) -> float:
     return min(1.0, float(number) / (100 if percent or "." not in number or float(number) > 1 else 1))
 
 # %% ../../nbs/suites/judging.ipynb #68bd8e8c
+_TOKENS_TO_REASON = 16_384  # for a judge that has run out of the usual 2,048
+
+
+def _judgement(judge: Speaker, case: str) -> str:
+    messages = ("system", _JUDGE), ("user", case)
+    if (said := judge(messages)).cut_short:
+        said = judge(messages, max_tokens=_TOKENS_TO_REASON)
+    if said.cut_short:
+        raise UnreadableVerdict(f"The judge reached no verdict in {_TOKENS_TO_REASON:,} tokens.")
+    return said.text
+
+
 def mark(suite: Suite, item: Item, reply: str, answer: str, judge: Speaker | None) -> dict[str, Any]:
     "Whether the `answer` in `reply` is correct, its score by the benchmark's rule, and its confidence."
     if item.gold is None:
@@ -59,7 +71,7 @@ def mark(suite: Suite, item: Item, reply: str, answer: str, judge: Speaker | Non
     named = None
     if judge and suite.judged and not correct and answer:
         case = json.dumps({"question": item.question, "true_answer": item.gold, "reply": reply}, ensure_ascii=False)
-        ruling = judge((("system", _JUDGE), ("user", case))).text
+        ruling = _judgement(judge, case)
         correct = _verdict(ruling)
         named = labelled(ruling, "(?:final answer|最终答案)")
     found = {"correct": correct, "score": score, "confidence": _confidence(reply)}

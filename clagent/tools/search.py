@@ -61,8 +61,8 @@ def _ask(settings: Tools, template: str, query: str) -> list[str]:
         raise ToolDown(f"The search API at tools.search_url fails. {error}") from None
     except (ValueError, RecursionError):
         raise ToolDown("The search API at tools.search_url does not answer with JSON.") from None
-    error = answer.get("error") if isinstance(answer, dict) else None
-    if error and not hits and "results" not in str(error):  # some call it an error to have no results
+    fault = answer.get("error") if isinstance(answer, dict) else None
+    if fault and not hits and "results" not in str(fault):  # some call it an error to have no results
         raise ToolDown("The search API at tools.search_url answers with an error.")
     return [f"{title} ({address}): {text}" for title, address, text in hits]
 
