@@ -190,7 +190,7 @@ class FrozenLake(_LakeGame):
         self._player = self._lake.start
 
     def thought(self) -> str:
-        return lake_thought(self._player, self._lake.goals, self._lake.holes)
+        return lake_thought(self._player, self._lake.goals, self._lake.holes, (self._lake.height, self._lake.width))
 
     def _observe(self) -> str:
         lake = self._lake

@@ -7,6 +7,7 @@ __all__ = ['next_push', 'sokoban_thought', 'longer_way', 'lake_thought']
 
 # %% ../../nbs/envs/thoughts.ipynb #e7d8e920
 from collections.abc import Collection
+from itertools import product
 
 from .grid import MOVES, Cell, distance, moved
 from .sokoban_rules import Level, pushes, shortest_solution
@@ -37,17 +38,25 @@ def next_push(level: Level, max_nodes: int) -> tuple[Cell, str] | None:
 
 # %% ../../nbs/envs/thoughts.ipynb #b7d3b935
 def sokoban_thought(level: Level, box: Cell, push: str) -> str:
+    rows = level.draw("#_OX√PS").split("\n")
+
+    def labelled(cell: Cell) -> str:
+        return _digits(cell) + rows[cell[0]][cell[1]]
+
     def around(cell: Cell) -> str:
         near = {move.lower(): moved(cell, move) for move in MOVES}
-        return " ".join(
-            "box" if to in level.boxes else way if to in level.floor else "wall" for way, to in near.items()
+        return f"{_digits(cell)}:" + "".join(
+            f"{labelled(to)} {'box' if to in level.boxes else way if to in level.floor else 'wall'}"
+            for way, to in near.items()
         )
 
     player = level.player
     target = min(level.targets - level.boxes, key=lambda cell: (distance(box, cell), cell))
+    room = "".join(map(labelled, product(range(1, level.height - 1), range(1, level.width - 1))))
     return (
-        f"Player {_digits(player)} {around(player)} box {_seen_from(player, box)} {around(box)} "
-        f"target {_seen_from(box, target)} push {push.lower()} from {_seen_from(player, moved(box, push, -1))}"
+        f"Player{_digits(player)} box{_seen_from(player, box)} target{_seen_from(box, target)} room{room} "
+        f"box{around(box)} player{around(player)} "
+        f"push {push.lower()} player{_digits(player)} to{_seen_from(player, moved(box, push, -1))}"
     )
 
 # %% ../../nbs/envs/thoughts.ipynb #e7d202c6
@@ -58,7 +67,7 @@ _MOST_HOLES = 6
 def _measured_from(start: Cell, cell: Cell) -> str:
     steps = abs(cell[0] - start[0]), abs(cell[1] - start[1])
     words = (
-        f"{_NUMBERS[n] if n < len(_NUMBERS) else n} {way}" for n, way in zip(steps, _ways(start, cell), strict=True)
+        f"{way} {_NUMBERS[n] if n < len(_NUMBERS) else n}" for n, way in zip(steps, _ways(start, cell), strict=True)
     )
     return " ".join([_digits(cell), *words])
 
@@ -68,10 +77,17 @@ def longer_way(start: Cell, goal: Cell) -> str:
     return vertical if abs(goal[0] - start[0]) >= abs(goal[1] - start[1]) else horizontal
 
 
-def lake_thought(player: Cell, goals: Collection[Cell], holes: Collection[Cell]) -> str:
+def lake_thought(player: Cell, goals: Collection[Cell], holes: Collection[Cell], shape: tuple[int, int]) -> str:
+    def looked_up(move: str) -> str:
+        row, column = cell = moved(player, move)
+        if not (0 <= row < shape[0] and 0 <= column < shape[1]):
+            return " edge"
+        return _digits(cell) + ("O hole" if cell in holes else f"_ {move.lower()}")
+
     goal = min(goals, key=lambda cell: (distance(player, cell), cell))
     nearest = sorted(holes, key=lambda cell: (distance(player, cell), cell))[:_MOST_HOLES]
-    listed = "".join(f" hole {_measured_from(player, hole)}" for hole in sorted(nearest))
-    around = " ".join("hole" if moved(player, move) in holes else move.lower() for move in MOVES)
-    way = longer_way(player, goal)
-    return f"Player {_digits(player)} goal {_measured_from(player, goal)}{listed} so {around} try {way}"
+    listed = "".join(f"{_digits(hole)}O" for hole in sorted(nearest))
+    return (
+        f"Player{_digits(player)} goal{_measured_from(player, goal)} try {longer_way(player, goal)} holes{listed} "
+        f"player{_digits(player)}:{''.join(map(looked_up, MOVES))}"
+    )

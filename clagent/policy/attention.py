@@ -6,10 +6,12 @@
 __all__ = ['Slot', 'TREE_ATTENTION', 'KeyValues', 'tree_states', 'by_node', 'padded_states']
 
 # %% ../../nbs/policy/attention.ipynb #b2043c7d
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -42,14 +44,25 @@ class KeyValues:
         return self.slots[slot]
 
 # %% ../../nbs/policy/attention.ipynb #76b251da
-_BLOCK = 96
+_BLOCK, _CPU_KEYS = 96, 1024
+
+
+def _blocks(tree: PrefixTree, nodes: range, on_cpu: bool) -> Iterator[tuple[NDArray[np.int64], NDArray[np.bool_]]]:
+    "The `ancestor_mask` of each block of `nodes`."
+    for start in range(0, len(nodes), _BLOCK):
+        block = nodes[start : start + _BLOCK]
+        keys, mask = ancestor_mask(tree, block)
+        parts = len(keys) // max(_CPU_KEYS, 2 * tree.depths[block[-1]]) if on_cpu else 1
+        for rows in np.array_split(mask, min(max(parts, 1), len(block))):
+            seen = rows.any(0)
+            yield keys[seen], rows[:, seen]
 
 
 class _TreePass:
     "What the layers of one forward pass have in common."
 
     def __init__(self, tree: PrefixTree, nodes: range, store: _Store | None, like: Tensor) -> None:
-        blocks = [ancestor_mask(tree, nodes[start : start + _BLOCK]) for start in range(0, len(nodes), _BLOCK)]
+        blocks = list(_blocks(tree, nodes, like.is_cpu))
         self.nodes, self.store, self.sizes = nodes, store, [len(keys) for keys, _ in blocks]
         self.keys = torch.cat([torch.from_numpy(keys) for keys, _ in blocks]).to(like.device)
         self.masks = [torch.from_numpy(mask).to(like).log() for _, mask in blocks]  # 0 where seen, -inf elsewhere
@@ -69,7 +82,8 @@ class _TreePass:
         heads, key_heads = query.shape[1], key.shape[1]
         if (group := heads // key_heads) not in self._repeated:
             self._repeated[group] = [mask.to(query.dtype).repeat(group, 1) for mask in self.masks]
-        for q, k, v, mask in zip(query.split(_BLOCK, dim=2), keys, values, self._repeated[group], strict=True):
+        queries = query.split([len(mask) for mask in self.masks], dim=2)
+        for q, k, v, mask in zip(queries, keys, values, self._repeated[group], strict=True):
             # The heads that share a key head become more rows of it, which spares copying the keys.
             q = q.reshape(1, key_heads, -1, q.shape[-1])
             output = scaled_dot_product_attention(q, k, v, mask, scale=scale)

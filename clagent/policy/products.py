@@ -59,9 +59,9 @@ def use_onednn(model: nn.Module, wanted: bool | None = None) -> None:
     possible = has_onednn(weight.device, weight.dtype)
     if wanted and not possible:
         raise InputError("system.onednn needs float32 on a CPU, and a build of PyTorch with oneDNN.")
+    for cache in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":  # bfloat16 goes through oneDNN in any case
+        os.environ.setdefault(cache, "64")  # each number of rows gets a kernel of half a megabyte
     if possible and (torch.backends.cpu.get_cpu_capability() == "AVX512" if wanted is None else wanted):
-        for cache in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
-            os.environ.setdefault(cache, "64")  # each number of rows gets a kernel of half a megabyte
         for layer in model.modules():
             if type(layer) is nn.Linear:
                 layer.__class__ = OneDnnLinear

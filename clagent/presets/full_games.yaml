@@ -6,10 +6,11 @@ memory: current
 lora: {rank: 16, alpha: 32}
 agent_proxy:
   reply_mode: choice
-  thought_tokens: 72
+  thought_tokens: 124
   max_actions_per_turn: 1
   turn_notes: false
-sft: {env_groups: 16, mini_batch_size: 6, lr: 1.0e-3}
+sft: {env_groups: 16, mini_batch_size: 4, lr: 1.0e-3}
+micro_batch_tokens: 512
 es_manager:
   val: {env_groups: 32, group_size: 1}
   test: {env_groups: 200, group_size: 1}
@@ -17,10 +18,10 @@ actor_rollout_ref:
   actor:
     optim: {betas: [0.9, 0.99], lr_warmup_steps: 1, lr_scheduler_type: linear}
   rollout:
-    kv_cache_mb: 1024
+    kv_cache_mb: 896
     val_kwargs: {temperature: 0}
 continual_learning:
-  steps_per_task: {Bandit: 20, CoordSokoban: 50, CoordFrozenLake: 25}
+  steps_per_task: {Bandit: 30, CoordSokoban: 50, CoordFrozenLake: 30}
   reset_optimizer: true
 experience_replay: {context: current}
 trainer: {test_freq: 0, val_tasks: current, val_before_train: false}
