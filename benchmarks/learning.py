@@ -28,7 +28,7 @@ def _resident(process: psutil.Process) -> int:
         return 0
 
 
-def _measure(folder: Path, words: list[str]) -> None:
+def measure(folder: Path, words: list[str]) -> None:
     """Run the command as a user would, and keep its wall time and the peak memory of its processes."""
     start, peak = time.monotonic(), 0
     with psutil.Popen([sys.executable, "-m", "clagent", "run", *words, "--out", str(folder)]) as process:
@@ -46,7 +46,7 @@ def finish(folder: Path, words: list[str]) -> None:
     if folder.exists():
         clagent.resume(folder)
     elif folder.name in TIMED or folder.name.startswith("footprint"):
-        _measure(folder, words)
+        measure(folder, words)
     else:
         clagent.train(words[0], words[1:], folder)
     print(f"Finished {folder}", flush=True)

@@ -177,7 +177,7 @@ class Agent(BaseAgent):
     def _fingerprint(self) -> object:
         adapters, digest = self.learner.policy.adapters, hashlib.sha256()
         for weight in adapters.weights().values():
-            digest.update(weight.detach().cpu().contiguous().numpy())
+            digest.update(weight.detach().cpu().numpy().tobytes())
         return digest.digest(), adapters.layout(), [list(self.plan.method.adapters_for(tag)) for tag in self.plan.tasks]
 
     def decode(self, tokens: Tokens) -> str:

@@ -67,7 +67,8 @@ def _baselines(plan: Plan) -> dict[str, list[float | None]]:
 class _Experiment:
     def __init__(self, plan: Plan, run: RunFolder, on_step: Callable[[], None]) -> None:
         self.plan, self.run, self.on_step, self.trainer = plan, run, on_step, plan.config.trainer
-        self.keeper = Keeper(run, self.trainer, [0, *(span.steps[-1] for span in (*plan.stages, *plan.phases))])
+        ends = [stage.steps[-1] for stage in plan.stages] + [phase.steps[-1] for phase in plan.phases]
+        self.keeper = Keeper(run, self.trainer, [0, *ends])
         self.step, self._watch = 0, Watch() if plan.method.trains else lambda row: None
         self._saving = 0.0  # seconds. A step's row is written before its checkpoint, so the next row has them
         self._ended = -1  # the step after which `on_task_end` was last called
