@@ -21,7 +21,7 @@ RUNS = {
     **{f"{method}_{seed}": [f"method={method}", f"seed={seed}"] for seed in (0, 1) for method in ("baseline", "olora")},
     "mix_0": ["method=mix"],
     "replay_0": ["method=replay"],
-    "reward_after_0": [*SOKOBAN, "objective=sft+rl", "sft.steps=50", "steps_per_task=60", "test_freq=1000"],
+    "reward_after_0": [*SOKOBAN, "objective=sft+rl", "sft.steps=50", "steps_per_task=60"],
     "reward_alone_0": [*SOKOBAN, "objective=rl", "agent_proxy.thought_tokens=0", "steps_per_task=50"],
 }
 RAGEN = ["agent_proxy={max_actions_per_turn:2,max_turn:5}", "actor_rollout_ref.rollout.val_kwargs.temperature=0.5"]
@@ -31,10 +31,16 @@ NO_SLIPS = "custom_envs.CoordFrozenLake.env_config.slippery=false"
 def scores(run: clagent.Run) -> Rows:
     results, table, tasks = run.results, run.results["success"], make_tasks(run.config)
     cost = pd.read_json(run.folder / "cost.json", typ="series")
+    own_stage = [row[column] if results["sequential"] else None for column, row in enumerate(table[1:])]
+    imitated = {}
+    if run.config.objective == "sft+rl":
+        checkpoint = run.folder / "checkpoints" / f"global_step_{run.config.sft.steps}"
+        imitated["before_reward"] = clagent.evaluate(checkpoint)["success"][0]
     return [
         {"task": tag, "problems": results["problems"][column], "random": results["random"][column]}
         | {"rule": results["heuristic"][column], "solver": solver_score(tasks[tag], results["problems"][column])}
-        | {"untrained": table[0][column], "after_own_stage": table[column + 1][column], "final": table[-1][column]}
+        | {"untrained": table[0][column], "after_own_stage": own_stage[column], "final": table[-1][column]}
+        | imitated
         | {"minutes": cost["seconds"] / 60, "peak_gb": cost["peak_gb"]}
         | {"threads": run.config.system.threads, "dtype": run.config.system.dtype}
         for column, tag in enumerate(results["tasks"])

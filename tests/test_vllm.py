@@ -131,7 +131,9 @@ def test_several_steps_on_a_rollout_are_those_of_the_local_sampler(server, train
 
 def test_demonstrations_and_then_thoughts_before_choices(server, train):
     words = "tasks=[MiniSokoban]", "objective=sft+rl", "agent_proxy.thought_tokens=24", "sft={env_groups:2,lr:0.01}"
-    imitated, rewarded = train(*server.words, *words, "actor_rollout_ref.rollout.top_p=0.9").rows()[1:]
+    imitated, rewarded = train(
+        *server.words, *words, "actor_rollout_ref.rollout.val_kwargs={temperature:1,top_p:0.9}"
+    ).rows()[1:]
     assert imitated["sft/turns"] >= 2 and rewarded["train/action_is_valid"] == 1
     assert rewarded["rollout/logprob_gap"] < 2e-3
 

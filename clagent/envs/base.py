@@ -83,6 +83,11 @@ class Env:
         "What makes the problem of `seed` itself. Two seeds with one first observation have to agree. May reset."
         return self.reset(seed)[0]
 
+    @staticmethod
+    def state_key(observation: str) -> str:
+        "The part of `observation` that decides the next move. Turns that share it with a test's start are not learned."
+        return observation
+
     def questions_of(self, seed: int) -> list[str]:
         "The questions that the problem of `seed` asks, if it is in words. No task trains on a twin of a test question."
         return []

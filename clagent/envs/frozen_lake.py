@@ -23,6 +23,7 @@ from clagent.envs.grid import (
     GridGame,
     MiniConfig,
     coordinates,
+    grid_of,
     moved,
     relative,
     shortest_plans,
@@ -188,6 +189,11 @@ class FrozenLake(_LakeGame):
         else:
             self._lake = _read_map(config.map)
         self._player = self._lake.start
+
+    @staticmethod
+    def state_key(observation: str) -> str:
+        "The grid. Where the player started makes no difference."
+        return grid_of(observation)
 
     def thought(self) -> str:
         return lake_thought(self._player, self._lake.goals, self._lake.holes, (self._lake.height, self._lake.width))

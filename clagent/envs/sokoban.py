@@ -17,7 +17,17 @@ from pydantic import Field, model_validator
 
 from ..core.schema import Settings
 from ..core.seeds import derive_seed
-from .grid import MINI_MOVES, GridGame, MiniConfig, coordinates, distance, relative, shortest_plans, towards
+from clagent.envs.grid import (
+    MINI_MOVES,
+    GridGame,
+    MiniConfig,
+    coordinates,
+    distance,
+    grid_of,
+    relative,
+    shortest_plans,
+    towards,
+)
 from .registry import register_env
 from .sokoban_files import parse_level, read_levels
 from .sokoban_generator import generate_level
@@ -127,6 +137,10 @@ class Sokoban(_SokobanGame):
     def thought(self) -> str:
         push = next_push(self._level, self._max_nodes)
         return sokoban_thought(self._level, *push) if push else ""
+
+    @staticmethod
+    def state_key(observation: str) -> str:
+        return grid_of(observation)
 
     def identify(self, seed: int) -> str:
         "The grid alone, so that a level is on the same side of the split however it is shown."

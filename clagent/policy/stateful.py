@@ -24,8 +24,9 @@ def joined(first: Sample, second: Sample) -> Sample:
 
 def close_thought(chat: Chat, state: Sample, opening: str) -> Sample:
     "`state`, followed by what it lacks of its closing tag and the action's `opening`."
-    _, closed, rest = chat.decode(state.tokens).partition(STATE_END)
-    tokens = chat.encode(opening.removeprefix(rest) if closed else STATE_END + opening)
+    text, closed, rest = chat.decode(state.tokens).partition(STATE_END)
+    begun = max(length for length in range(len(STATE_END)) if text.endswith(STATE_END[:length]))
+    tokens = chat.encode(opening.removeprefix(rest) if closed else STATE_END[begun:] + opening)
     return joined(state, Sample((), tokens, (0.0,) * len(tokens), tuple((token,) for token in tokens)))
 
 # %% ../../nbs/policy/stateful.ipynb #fe1374e7
@@ -42,5 +43,5 @@ def with_states(
     states = sample(asked)
     closed = [close_thought(chat, state, opening) for state in states]
     actions = sample([replace(one, prompt=own.prompt + own.tokens) for one, own in zip(requests, closed, strict=True)])
-    texts = [chat.decode(state.tokens).partition(STATE_END)[0] for state in states]
+    texts = [chat.decode(state.tokens).partition(STATE_END)[0] for state in closed]
     return [(text, action, joined(own, action)) for text, own, action in zip(texts, closed, actions, strict=True)]

@@ -79,7 +79,7 @@ class Teacher:
     def _thought(self, game: Game, stored: str) -> str:
         prompting = self.player.prompting
         if prompting.memory.state_tokens:
-            return game.env.notes()
+            return stored or game.env.notes()
         return (stored or game.env.thought()) if prompting.form(game.task).thinks else ""
 
     def _lesson(
@@ -103,4 +103,9 @@ class Teacher:
         else:
             end = () if form.tagged else (chat.end,)
             endings = [chat.encode(form.text(thought, self._answer(plan)).removeprefix(begun)) + end for plan in plans]
+            if (length := min(map(len, endings))) > request.max_tokens:  # at test time it would be cut off
+                raise InputError(
+                    f"A demonstration's reply in {game.task.tag} has {length} tokens. "
+                    "Raise actor_rollout_ref.rollout.response_length."
+                )
         return lesson_for(joined(head, written(request, endings[0], request.choices)), endings[1:], len(head.tokens))

@@ -22,7 +22,7 @@ from ..envs.task import Task, make_tasks, reply_mode
 from ..memory.context import MEMORIES
 from ..policy.source import check_source, read_template
 from ..rl.demonstrations import Solver, Source, open_source
-from ..rl.held_out import held_out_observations
+from ..rl.held_out import HeldOut
 from ..rl.phase import Phase
 from ..scale.needs import check_back_ends
 from ..suites.needs import check_benchmark
@@ -57,9 +57,9 @@ class Plan:
         return next(phase for phase in self.phases if step in phase.steps)
 
     @cached_property
-    def held_out(self) -> frozenset[str]:
+    def held_out(self) -> HeldOut:
         "The observations that nothing may learn from."
-        return held_out_observations(self.tasks.values(), self.config.es_manager)
+        return HeldOut(self.tasks.values(), self.config.es_manager)
 
     @cached_property
     def sources(self) -> dict[str, Source]:
