@@ -290,6 +290,14 @@ def test_no_reply_is_an_error_and_a_cut_off_reply_is_counted(answer, server, tmp
     assert [clagent.resume(run.folder).results[key] for key in ("right", "errors", "cut_short")] == [9, 0, 0.1]
 
 
+def test_an_error_that_names_the_server_is_stored_without_its_secret(answer, server, tmp_path):
+    secret = "a1b2c3d4e5f6g7h8"
+    server.answer = lambda request: ended("stop", content="") if "Sum 0" in str(request.body) else chat("7")
+    run = answer("gaia", sums(tmp_path, 2), f"endpoint.url={server.url}/{secret}/v1")
+    assert "/REDACTED/v1" in run.results["causes"][0]
+    assert not [path for path in run.folder.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()]
+
+
 @pytest.mark.parametrize("count", [3, 60])
 def test_a_benchmark_stops_if_nearly_all_replies_are_cut_off(count, answer, server, tmp_path):
     server.answer = lambda request: ended("length", content="Let me thi")

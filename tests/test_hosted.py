@@ -146,11 +146,12 @@ def test_a_right_answer_counts_wherever_the_reasoning_is(server, hosted, place, 
     assert ("Nowhere" in str(server.seen[-1][2])) == (think and place != "hidden")  # in the replayed examples
 
 
-def test_replies_that_are_cut_off_are_counted(server, hosted):
+@pytest.mark.parametrize("opening", ["<think>", ""], ids=["own thought", "the template's"])
+def test_replies_that_are_cut_off_are_counted(server, hosted, opening):
     def running_out(body):
         if body["messages"][-1]["content"].split()[-1] in ("red", "blue"):
             return reply("length", content=winning(body)[2]["choices"][0]["message"]["content"])  # after its answer
-        return reply("length", content="<think>Perhaps <answer>Left</answer>, or")
+        return reply("length", content=f"{opening}Perhaps <answer>Left</answer>, or")
 
     server.answer = running_out
     run = hosted("method=frozen", "steps_per_task=1")

@@ -70,6 +70,7 @@ DIFFERENT = [
     ("5", "5!"),
     ("18", r"\boxed{18 \text{ million}}"),
     ("18", "The answer is 18. Or maybe 17."),
+    ("18", "The answer is 18, I mean 17."),
     *(("18", reply) for reply in ["17=18", "x=17=18", "17=x=18", r"17 \equiv 18", r"\frac{34}{2}=18"]),
     *(("18", reply) for reply in ["17 or 18", "17, 18", "18x", r"18\pi", "not 18", "18 million", "-18", "1/0", "10 8"]),
 ]

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 import clagent
 from clagent.rl.learner import LocalLearner
+from clagent.runs.reuse import describe_scores
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -147,3 +148,15 @@ def test_a_context_is_whole_by_default_and_a_cut_is_in_the_summary(train):
     with pytest.warns(clagent.ClagentWarning, match="lost their oldest turns"):
         cut = train(*words, "actor_rollout_ref.rollout.max_model_len=100")
     assert "Tagged: up to 100% of the test episodes lost their oldest turns" in repr(cut)
+    scores = clagent.evaluate(cut.folder)
+    assert "Tagged: up to 100% of the test episodes lost their oldest turns" in describe_scores(scores)
+    assert "(trained on)" not in describe_scores(scores)
+    assert "(trained on)" in describe_scores(scores | {"held_out": [False]})
+
+
+def test_a_local_reply_that_is_cut_off_is_counted(train):
+    words = "agent_proxy.reply_mode=auto", "actor_rollout_ref.rollout.response_length=2", "eval_tasks=[Essay]"
+    run = train(*words, "tasks=[Colours]")
+    choice, free = run.results["measures"][-1]
+    assert "cut_short" not in choice and free["cut_short"] > 0.5
+    assert "of the test episodes had a reply cut off at response_length" in repr(run)

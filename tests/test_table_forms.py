@@ -58,6 +58,11 @@ ROWS = {
         "B",
     ),
     "arc_hub": ({"question": ASK, "choices": {"text": PETS, "label": ["A", "B"]}, "answerKey": "B"}, LETTERED, "B"),
+    "openbookqa": (
+        {"question_stem": ASK, "choices": {"text": PETS, "label": ["A", "B"]}, "answerKey": "B"},
+        LETTERED,
+        "B",
+    ),
     "mmlu_hub": ({"question": ASK, "subject": "pets", "choices": PETS, "answer": 1}, f"{ASK}\n0. owl\n1. dog", "1"),
     "medqa": ({"question": ASK, "answer": "dog", "options": {"A": "owl", "B": "dog"}}, f"{ASK}\n- owl\n- dog", "dog"),
     "aqua": ({"question": ASK, "options": ["A)owl", "B)dog"], "rationale": STORY, "correct": "B"}, LETTERED, "B"),
@@ -106,6 +111,17 @@ def test_a_row_is_shown_whole_and_without_its_answer(tmp_path, form):
         assert read_tasks(path)[0] == {"question": question, "answer": answer}
         env = make_env(str(path))
         assert env.reset(0)[0] == question and env.step(answer)[1] == 1
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [{"text": PETS, "label": ["A", "B"]}, [{"text": "owl", "label": "A"}, {"text": "dog", "label": "B"}]],
+    ids=["columns", "rows"],
+)
+@pytest.mark.parametrize("row", [{"question": ASK, "key": "B"}, {"asked": ASK, "answer": "B"}])
+def test_options_do_not_stand_in_for_a_missing_question_or_answer(tmp_path, row, choices):
+    with pytest.raises(InputError, match=f"has no {'answer' if 'question' in row else 'question'} column"):
+        read_tasks(write_lines(tmp_path / "a.jsonl", [row | {"choices": choices}] * 2))
 
 
 def test_nested_values_stay_whole_for_other_readers(tmp_path):

@@ -19,7 +19,7 @@ from .cache import file_version
 from .errors import InputError
 from .files import existing_file, read_text
 from .grids import MAX_CELLS, MAX_COLUMNS, Grid, Row, Unreadable, cell_fault, filled_rows, within
-from .nested_tables import PARENT, flat_grids
+from .nested_tables import PARENT, IsWhole, flat_grids
 from .packed_tables import hub_grid, parquet_grid, workbook_grids
 from .text_tables import delimited_grids, json_grids
 
@@ -118,6 +118,7 @@ class _Request(NamedTuple):
     max_bytes: int
     flat: bool = False  # nested values become columns and rows, and every column is kept
     name_columns: _Namer | None = None
+    is_whole: IsWhole | None = None
 
 
 class _Reading(NamedTuple):
@@ -183,7 +184,7 @@ def _fits(reading: _Reading, request: _Request) -> bool:
 def _best_level(grid: Grid, request: _Request) -> _Reading:
     "The first level of `grid` that fits, or else the one that comes closest."
     readings = []
-    for level in flat_grids(grid, request.max_bytes) if request.flat else [grid]:
+    for level in flat_grids(grid, request.max_bytes, request.is_whole) if request.flat else [grid]:
         readings.append(_headed(level, request))
         if _fits(readings[-1], request):
             return readings[-1]
@@ -258,8 +259,10 @@ def read_table(
     return _open(source, _Request(_roles(columns), _roles(optional), max_bytes))
 
 # %% ../../nbs/core/tables.ipynb #c9c51d80
-def read_flat_table(source: str | Path, columns: _Names, name_columns: _Namer | None = None) -> Table:
+def read_flat_table(
+    source: str | Path, columns: _Names, name_columns: _Namer | None = None, is_whole: IsWhole | None = None
+) -> Table:
     """The level of `source` that has `columns`, with every column under its path. Get values with `Table.cell`.
 
     `name_columns` sees the first rows, and gives the names if it can tell that they have no header."""
-    return _open(source, _Request(_roles(columns), (), MAX_TABLE_BYTES, True, name_columns))
+    return _open(source, _Request(_roles(columns), (), MAX_TABLE_BYTES, True, name_columns, is_whole))

@@ -87,7 +87,7 @@ _REMARK = re.compile(
     rf"|(?<=[\d}})%])(?: [a-z]{{1,20}}){{0,3}}(?P<comma>[,;] | \(| [-–—] )(?={_PROSE})"
 )
 _SECOND_THOUGHT = re.compile(
-    r"(?i)\b(?:(?<!\d )or|maybe|perhaps|possibly|actually|wait|instead)\b[^\n]{0,40}\d"
+    r"(?i)\b(?:(?<!\d )or|maybe|perhaps|possibly|actually|wait|instead|I meant?|sorry|correction)\b[^\n]{0,40}\d"
     r"|\b(?:is|was|'s) (?:wrong|incorrect)\b"
 )
 _DELIMITERS = re.compile(r"(?<!\\)\\[()\[\]]|(?<!\\)\$\$")  # of mathematics

@@ -22,7 +22,20 @@ from .cell_text import context_text, messages
 _CHATS = ["messages", "conversations", "conversation"]
 _QUESTIONS = [
     *("question", "questions", "query", "prompt", "problem", "instruction", "input", "sentence", "text", "review"),
-    *("front", "q", "question text", "premise", "sentence1", "question1", "text1", "text a", "claim", "stem", "ctx"),
+    *(
+        "front",
+        "q",
+        "question text",
+        "question stem",
+        "premise",
+        "sentence1",
+        "question1",
+        "text1",
+        "text a",
+        "claim",
+        "stem",
+        "ctx",
+    ),
     *("goal", "inputs", "utterance", "message", "tweet", *_CHATS, "content", "body", "article", "document", "passage"),
 ]
 _ANSWERS = [
@@ -43,6 +56,14 @@ def _multiple_choice_header(rows: list[list[Any]]) -> list[str] | None:
     return ["question", *letters, "answer"] if fits else None
 
 
+_OPTION_LISTS = ["choices", "options", "answerchoices", "answeroptions", "endings", "candidates", "alternatives"]
+
+
+def _is_options(path: str) -> bool:
+    "An option's `text` is not the question, and its `label` is not the answer."
+    return plain_name(path.rpartition(".")[2]) in _OPTION_LISTS
+
+
 def question_table(path: str | Path, question: str | Sequence[str] | None, answer: str | None) -> Table:
     "The table at `path`. Its roles are `answer`, and `question` or else one for each named column."
     named = [question] if isinstance(question, str) else question or []
@@ -50,7 +71,8 @@ def question_table(path: str | Path, question: str | Sequence[str] | None, answe
     usual = [name for name in _QUESTIONS if name in _CHATS or plain_name(name) != plain_name(answer)]
     answers = [name for name in _ANSWERS if name in _CHATS or plain_name(name) not in map(plain_name, named)]
     roles = (parts or {"question": usual}) | {"answer": [answer] if answer else answers}
-    table = read_flat_table(path, roles, _multiple_choice_header)
+    names_a_field = any("." in name for name in [*named, answer or ""])
+    table = read_flat_table(path, roles, _multiple_choice_header, None if names_a_field else _is_options)
     found = {role: plain_name(name) for role, name in table.columns.items()}
     if not answer and found["answer"] == "a" and found.get("question") != "q":  # more likely the first of the options
         raise InputError(f"{table.source} has no clear answer column. Name it with the setting answer.")
@@ -67,7 +89,6 @@ _AFTER = [
     *("input", "code", "query", "hypothesis", "sentence2", "question2", "text2", "textb", "textpair", "statement"),
     *("claim", "aspect", "word", "entity"),
 ]
-_OPTION_LISTS = ["choices", "options", "answerchoices", "answeroptions", "endings", "candidates", "alternatives"]
 _OPTION = re.compile(r"(option|opt|op|choice|answer|ans|ending|sol|alternative|)([a-z]|\d\d?)")
 
 

@@ -8,6 +8,7 @@ __all__ = ['ENVS', 'register_env', 'constructor', 'is_table', 'env_factory', 'ma
 # %% ../../nbs/envs/registry.ipynb #63fd1b8b
 import dataclasses
 import inspect
+import re
 import typing
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -36,13 +37,17 @@ class _Loose(dict[str, Any]):
         return self[name] if name in self else getattr(SimpleNamespace(), name)
 
 
-def _takes_keywords(first: inspect.Parameter, annotation: Any, settings: Mapping[str, Any]) -> bool:
+def _takes_keywords(first: inspect.Parameter, annotation: Any, settings: Mapping[str, Any], alone: bool) -> bool:
     "Whether the constructor's `first` parameter is one setting, and not the object that holds them all."
     kinds = [typing.get_origin(kind) or kind for kind in (annotation, *typing.get_args(annotation))]
-    if first.kind is first.VAR_POSITIONAL or first.name in ("config", "cfg", "settings") or {dict, Mapping} & {*kinds}:
+    if first.kind is first.VAR_POSITIONAL or first.name in ("config", "cfg", "settings"):
         return False
     if first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD) or first.name in settings:
         return True
+    if not (alone or first.default is first.empty or re.search("conf|cfg|settings|opts|params|args", first.name)):
+        return True
+    if {dict, Mapping} & {*kinds}:
+        return False
     if first.default is None:
         return not settings or annotation is not Any
     return annotation in (bool, int, float, str) or not (
@@ -65,7 +70,7 @@ def _keywords(cls: type[Env], settings: Mapping[str, Any], tag: str) -> dict[str
 
 def constructor(cls: type[Env], settings: Mapping[str, Any], tag: str) -> Callable[[], Env]:
     "A function that makes `cls` with `settings`."
-    first = next(iter(inspect.signature(cls).parameters.values()), None)
+    first, *others = list(inspect.signature(cls).parameters.values()) or [None]
     if first is None:
         if settings:
             raise InputError(f"{tag} takes no settings, and was given {', '.join(settings)}.")
@@ -75,10 +80,13 @@ def constructor(cls: type[Env], settings: Mapping[str, Any], tag: str) -> Callab
         if dataclasses.is_dataclass(schema) or _is_model(schema):
             return partial(cls, checked(typing.cast(type, schema), settings, tag))
     plain = not isinstance(annotation, type) or annotation.__module__ in ("builtins", "typing", "collections.abc")
-    if (plain or first.name in settings) and _takes_keywords(first, annotation, settings):
+    names = [other.name for other in others if other and other.kind not in (other.VAR_POSITIONAL, other.VAR_KEYWORD)]
+    if (plain or first.name in settings) and _takes_keywords(first, annotation, settings, alone=not names):
         return partial(cls, **_keywords(cls, settings, tag))
+    if plain:
+        return partial(cls, _Loose(settings), **{name: settings[name] for name in names if name in settings})
     try:
-        return partial(cls, _Loose(settings) if plain else annotation(**settings))
+        return partial(cls, annotation(**settings))
     except TypeError as error:
         raise InputError(f"The settings of {tag} do not fit {annotation.__name__}: {error}") from None
 

@@ -18,17 +18,17 @@ from typing import Any, Literal, cast
 from ..continual.base import BaseCLMethod
 from ..core.config import Config, Rollout, ValKwargs
 from ..core.errors import InputError
-from ..core.records import Conversation, Episode, Request, Tokens
+from ..core.records import Conversation, Episode, Request, Tokens, Turn
 from ..eval.general import general_ability
 from ..eval.scores import Score, evaluate
 from ..memory.context import MEMORIES
 from ..policy.adapters import save_joined
 from ..policy.heap import release_freed_memory
 from ..policy.model import load_policy
-from ..policy.replies import choice_tree, chosen_actions
+from ..policy.replies import ANSWER_END, choice_tree, chosen_actions
 from ..policy.sampler import LocalSampler
 from ..policy.speaker import SamplerSpeaker
-from ..policy.stateful import with_states
+from ..policy.stateful import STATE_END, with_states
 from ..rl.learner import LocalLearner
 from ..rl.player import ModelPlayer
 from ..rl.prompting import PromptedPlayer
@@ -182,6 +182,20 @@ class Agent(BaseAgent):
 
     def decode(self, tokens: Tokens) -> str:
         return self.learner.policy.chat.decode(tokens)
+
+    def _is_cut_short(self, turn: Turn) -> bool:
+        "Whether a free reply ended at `response_length`, before its answer did."
+        if not turn.sample or turn.sample.allowed[-1:] != (None,):
+            return False
+        stopped = turn.sample.tokens[-1] in self.learner.policy.chat.stop_tokens
+        return not (stopped or ANSWER_END in turn.reply.rpartition(STATE_END)[2])
+
+    def score(self, tag: str, split: Literal["val", "test"]) -> Score:
+        score = super().score(tag, split)
+        for episode in score.episodes:
+            if any(map(self._is_cut_short, episode.turns)):
+                episode.metrics["cut_short"] = 1.0
+        return score
 
     def choose(self, instruction: str, observation: str, actions: Sequence[str]) -> str:
         chat, messages = self.learner.policy.chat, next(self.memory.prompts(Conversation(instruction, (), observation)))

@@ -177,13 +177,23 @@ COSTS = "episodes", "tokens", "seconds", "stored_bytes"
 _Measured = dict[Group, dict[int, dict[str, float | None]]]
 
 
+def _only_imitates(group: Group, baseline: Group) -> bool:
+    "Whether `group` has the method and the memory of `baseline`, and demonstrations where that has only reward."
+    ours, theirs = (each.first.settings.get("objective", "rl") for each in (group, baseline))
+    return (group.method, group.memory) == (baseline.method, baseline.memory) and ours != theirs == "rl"
+
+
 def _baselines(group: Group, groups: Iterable[Group]) -> dict[Group, list[str]]:
     "The groups that `group` might be measured against, each with its confounds. One with its own memory comes first."
     others = [other for other in groups if other.method == "baseline" and other.trials.keys() & group.trials.keys()]
     if group.method == "baseline":
-        others = [other for other in others if _preference(other) < _preference(group)]
+        others = [other for other in others if _preference(other) < _preference(group) or _only_imitates(group, other)]
     others.sort(key=lambda other: (other.memory != group.memory, _preference(other)))
-    return {other: _confounds(group, other) for other in others}
+    found = {other: _confounds(group, other) for other in others}
+    for other in found:
+        if _only_imitates(group, other):
+            found[other] = [key for key in found[other] if key.partition(".")[0] not in ("objective", "sft")]
+    return found
 
 
 def _difference(group: Group, measured: _Measured) -> dict[str, Any] | None:

@@ -26,7 +26,7 @@ from .host import select_gpus
 from .inputs import check_unchanged, current_inputs, given_values, pinned, recorded_inputs
 from .layers import command_line_layer, merged
 from .plan import Plan, make_plan
-from .run import Run
+from .run import Run, context_cuts
 from .saved import as_trained, differing, essentials, find_checkpoint
 from .trust import check_plugins, check_reach, check_secrets, with_secrets
 
@@ -133,17 +133,19 @@ def evaluate(name: str | Path, overrides: Sequence[str] = (), split: Literal["va
         "seconds": seconds,
         "random": [random_score(plan.tasks[tag], size) if split == "test" else None for tag in tags],
         "problems": [len(plan.tasks[tag].problems(split, size)) for tag in tags],
+        "held_out": [plan.tasks[tag].held_out or tag not in plan.config.tasks for tag in tags],
     }
 
 
 def describe_scores(scores: Mapping[str, Any]) -> str:
     lines = ["Success on {split} problems [95% interval]: step {step}, {reply_mode} replies\n".format_map(scores)]
-    columns = (scores[key] for key in ("tasks", "success", "intervals", "problems", "random"))
-    for tag, success, (low, high), problems, chance in zip(*columns, strict=True):
+    columns = (scores[key] for key in ("tasks", "success", "intervals", "problems", "held_out", "random"))
+    for tag, success, (low, high), problems, held_out, chance in zip(*columns, strict=True):
         floor = "" if chance is None else f"; random policy {chance:.2f}"
         name = tag.ljust(max(map(len, scores["tasks"])))
-        lines.append(f"{name}   {success:.2f} [{low:.2f}, {high:.2f}]   {problems} problems{floor}")
-    return printable("\n".join(lines))
+        count = f"{problems} problems{'' if held_out else ' (trained on)'}"
+        lines.append(f"{name}   {success:.2f} [{low:.2f}, {high:.2f}]   {count}{floor}")
+    return printable("\n".join(lines + context_cuts(scores["tasks"], [scores["measures"]])))
 
 # %% ../../nbs/runs/reuse.ipynb #f28a43c1
 def export_adapter(

@@ -18,6 +18,7 @@ from typing import Any
 from ..core.config import Config
 from ..core.errors import ClagentWarning, ContextFull, InputError
 from ..core.records import Conversation, Message, Said, Sample
+from ..core.redaction import redact
 from ..core.seeds import derive_seed
 from ..memory.context import Memory
 from ..policy.replies import ANSWER_END
@@ -63,7 +64,7 @@ class HostedSpeaker:
             except NoReply as fault:
                 if attempt > self.client.settings.retries:
                     message = f"The server at {self.client.settings.url} gave, in {attempt} attempts, {fault}"
-                    raise type(fault)(message) from None
+                    raise type(fault)(redact(message)) from None
             seed = derive_seed(seed, "again")
             time.sleep(min(8, 0.05 * 2**attempt))
             attempt += 1
@@ -129,6 +130,8 @@ class HostedPlayer:
             reply = f"<think>{said.thought}</think>{text}"
         if game.task.converses or self.speaker.in_training:
             actions = self.prompting.actions(game, reply)
+        elif said.cut_short and not (said.thought or text.lstrip().startswith("<answer>")):
+            actions = []
         else:
             actions = self.prompting.actions(game, "<think></think>" + "".join(text.partition("<answer>")[1:]))
         cut_off = said.cut_short and (game.task.converses or not actions)

@@ -15,6 +15,7 @@ from ..agents.task import cause_of
 from ..core.config import Config
 from ..core.errors import InputError, RunError
 from ..core.records import Speaker, Turn
+from ..core.redaction import redact
 from ..memory.context import Memory
 from ..memory.journal import Journal
 from ..scale.completions import CutOffs
@@ -77,7 +78,7 @@ class Answerer:
             outcome["judge"] = settings.judge_model
         except Exception as wrapped:  # noqa: BLE001  an agent's own code can raise anything
             if not isinstance(error := cause_of(wrapped), Stop):
-                outcome = {"error": public_message(error, sealed), "detail": repr(error)}
+                outcome = {"error": redact(public_message(error, sealed)), "detail": redact(repr(error))}
                 if isinstance(error, NeverAnswered):
                     outcome["cut_short"] = True
             elif error.__cause__:

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..core.agent_config import Tools
 from ..core.errors import InputError, check_installed, require
+from ..core.redaction import redact
 from .registry import TOOLS, Tool, ToolError, one_page
 from .web import Page, fetch
 
@@ -60,7 +61,7 @@ def _render(url: str, selector: str, settings: Tools) -> str:
             page.goto(first.url, wait_until="networkidle")
             return str(page.locator(f"css={selector or 'body'}").first.inner_text()).strip()[: settings.max_bytes]
     except api.Error as error:
-        raise ToolError(f"The browser failed: {str(error).splitlines()[0][:200]}") from None
+        raise ToolError(f"The browser failed: {redact(str(error)).splitlines()[0][:200]}") from None
 
 
 def rendered(url: str, selector: str, settings: Tools) -> str:
