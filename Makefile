@@ -34,14 +34,14 @@ test-all: test .tools/lean/bin/lean ## Then, with more installed, all the other 
 
 # Ray's workers would otherwise give way to whatever runs beside them.
 test-scale: .venv/.extras ## Real Ray, verl and TRL
-	.venv/bin/nbdev-test --flags scale --file-glob 'verl*.ipynb' nbs/scale
+	.venv/bin/nbdev-test --flags scale --file-glob 'verl*.ipynb' nbs/backends
 	RAY_worker_niceness=0 scripts/loopback_only .venv/bin/pytest -m scale
 
 test-vllm: .tools/vllm/.installed
 	scripts/loopback_only .tools/vllm/bin/python -m pytest -m vllm tests/test_vllm.py
 
 test-rest: .venv/.extras .tools/lean/bin/lean ## Lean, reasoning-gym and the wheel
-	.venv/bin/nbdev-test --flags reasoning_gym nbs/envs/reasoning.ipynb
+	.venv/bin/nbdev-test --flags reasoning_gym nbs/envs/reasoning_gym.ipynb
 	CLAGENT_LEAN="$(LEAN)/bin/lean" .venv/bin/pytest -m "lean or reasoning_gym or wheel"
 
 .venv/.extras: .venv/.installed

@@ -12,11 +12,11 @@ import papermill
 from tables import Rows, main
 
 import clagent
-from clagent.core.registry import load_plugins
-from clagent.envs.passages import generated
-from clagent.runs.compose import load_config
-from clagent.runs.plan import make_plan
-from clagent.runs.reuse import restored
+from clagent.config.load import load_config
+from clagent.config.plugins import load_plugins
+from clagent.envs.qa.passages import generated
+from clagent.stream.load import load_agent
+from clagent.stream.plan import make_plan
 
 HERE = Path(__file__).parent
 SUMS = [f"plugins=[{HERE / 'sums_agent.py'}]", "tasks=[Sums]", "memory=full", "warm_start.steps=8", "steps_per_task=12"]
@@ -28,7 +28,7 @@ def _stages(folder: Path, words: list[str]) -> Rows:
     config = load_config("mem1", words)
     load_plugins(config.plugins)
     run = clagent.resume(folder) if folder.exists() else clagent.train("mem1", words, folder)
-    with closing(restored(make_plan(config), None)[0]) as untrained:
+    with closing(load_agent(make_plan(config), None)[0]) as untrained:
         first = untrained.score(config.tasks[0], "test")
     seconds = [run.rows()[0]["timing_s/total"], run.rows()[-1]["timing_s/total"]]
     stages = zip(["warm start", "RL"], run.results["success"], run.results["measures"], seconds, strict=True)

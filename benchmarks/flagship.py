@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from tables import Rows, main
 
 import clagent
-from clagent.runs.compose import load_config
-from clagent.runs.report import write_report
+from clagent.config.load import load_config
+from clagent.report.write import write_report
 
 REPORTED = {"Weights: O-LoRA": "olora", "Weights: rehearsal": "rehearsal", "Context: replay": "replay"}
 OWN = {"Graph": ("frozen", "graph"), "O-LoRA + replay + graph": ("olora", "replay+graph")}

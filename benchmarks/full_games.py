@@ -11,9 +11,9 @@ from learning import measure
 from tables import Rows
 
 import clagent
+from clagent.config.load import load_config
 from clagent.envs.task import make_tasks
 from clagent.eval.scores import solver_score
-from clagent.runs.compose import load_config
 
 SOKOBAN = ["tasks=[CoordSokoban]", "algorithm={adv_estimator:graphgpo,high_level_gamma:0.8}"]
 SOKOBAN += ["es_manager.train={env_groups:4,group_size:8}", "actor_rollout_ref.actor.optim.lr=1e-4"]

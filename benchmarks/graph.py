@@ -11,11 +11,11 @@ from typing import Any
 from tables import Rows, main
 
 import clagent
-from clagent.graph.curriculum import split_questions
-from clagent.graph.scoring import means, sample_of, score_policy
-from clagent.rdf.files import load_store
-from clagent.rdf.static import StaticGraph
-from clagent.runs.graph_agent import evaluate_graph_agent
+from clagent.kg.curriculum import split_questions
+from clagent.kg.evaluate import means, sample_of, score_policy
+from clagent.kg.load import evaluate_graph_agent
+from clagent.rdf.graph import StaticGraph
+from clagent.rdf.load import load_store
 
 
 def _metaqa(name: str) -> Path:

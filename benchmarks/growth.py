@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tables import Rows, main
 
-from clagent.runs.bench import time_alone
+from clagent.speed.command import time_alone
 
 SIZES = {"bandit": (8, 16), "sokoban": (1, 8)}  # groups, and episodes in each, of the smaller step
 

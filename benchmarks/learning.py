@@ -17,8 +17,8 @@ import psutil
 from experiments import TIMED, experiments
 
 import clagent
-from clagent.runs.compose import load_config
-from clagent.runs.report import markdown, write_report
+from clagent.config.load import load_config
+from clagent.report.write import markdown, write_report
 
 
 def _resident(process: psutil.Process) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 from strands import Agent, tool
 
 import clagent
-from clagent.tools.calculator import calculate
+from clagent.tools.offline import calculate
 
 FORMS = {
     "What is {a} times {b}?": "{a} * {b}",

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from clagent.runs.compose import load_config
+from clagent.config.load import load_config
 
 Rows = list[dict[str, Any]]
 

@@ -14,23 +14,23 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from clagent.agents.builder import build_agent, make_memory, remember  # noqa: F401
+    from clagent.agents.build import build_agent, make_memory, remember  # noqa: F401
+    from clagent.agents.env import register_agent  # noqa: F401
     from clagent.agents.messages import tool_call  # noqa: F401
     from clagent.agents.rllm import rllm_tasks  # noqa: F401
-    from clagent.agents.task import register_agent  # noqa: F401
+    from clagent.api.run import resume, train  # noqa: F401
+    from clagent.config.schema import Settings  # noqa: F401
     from clagent.continual.base import BaseCLMethod, register_cl_method  # noqa: F401
     from clagent.core.errors import ClagentWarning, InputError, RunError  # noqa: F401
-    from clagent.core.schema import Settings  # noqa: F401
     from clagent.envs.base import Env  # noqa: F401
-    from clagent.envs.check import check_env  # noqa: F401
+    from clagent.envs.check.main import check_env  # noqa: F401
     from clagent.envs.registry import make_env, register_env  # noqa: F401
-    from clagent.memory.context import Memory, register_memory  # noqa: F401
-    from clagent.runs.api import resume, train  # noqa: F401
-    from clagent.runs.graph_agent import load_graph_agent  # noqa: F401
-    from clagent.runs.reuse import evaluate  # noqa: F401
+    from clagent.kg.load import load_graph_agent  # noqa: F401
+    from clagent.memory.base import Memory, register_memory  # noqa: F401
+    from clagent.runs.episodes import show_episodes  # noqa: F401
     from clagent.runs.run import Run, load_run  # noqa: F401
-    from clagent.runs.speaking import strands_model  # noqa: F401
-    from clagent.runs.viewer import show_episodes  # noqa: F401
+    from clagent.stream.load import evaluate  # noqa: F401
+    from clagent.stream.strands_model import strands_model  # noqa: F401
     from clagent.tools.registry import ToolError, register_tool  # noqa: F401
 
 # %% ../nbs/clagent.ipynb #f0ce02a4
@@ -70,24 +70,24 @@ _all_ = [
     "load_graph_agent",
 ]
 _HOMES = {
-    "agents.builder": ["build_agent", "make_memory", "remember"],
+    "agents.build": ["build_agent", "make_memory", "remember"],
     "agents.messages": ["tool_call"],
     "agents.rllm": ["rllm_tasks"],
-    "agents.task": ["register_agent"],
-    "memory.context": ["Memory", "register_memory"],
-    "runs.graph_agent": ["load_graph_agent"],
-    "runs.reuse": ["evaluate"],
-    "runs.speaking": ["strands_model"],
+    "agents.env": ["register_agent"],
+    "memory.base": ["Memory", "register_memory"],
+    "kg.load": ["load_graph_agent"],
+    "stream.load": ["evaluate"],
+    "stream.strands_model": ["strands_model"],
     "tools.registry": ["ToolError", "register_tool"],
     "continual.base": ["BaseCLMethod", "register_cl_method"],
     "core.errors": ["ClagentWarning", "InputError", "RunError"],
-    "core.schema": ["Settings"],
+    "config.schema": ["Settings"],
     "envs.base": ["Env"],
-    "envs.check": ["check_env"],
+    "envs.check.main": ["check_env"],
     "envs.registry": ["make_env", "register_env"],
-    "runs.api": ["resume", "train"],
+    "api.run": ["resume", "train"],
     "runs.run": ["Run", "load_run"],
-    "runs.viewer": ["show_episodes"],
+    "runs.episodes": ["show_episodes"],
 }
 
 

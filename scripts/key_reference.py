@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from clagent.config.training import Config, CustomEnv
 from clagent.continual.base import METHODS
-from clagent.core.config import Config, CustomEnv
 
 PAGE = Path(__file__).parent.parent / "nbs" / "manual" / "configuration.md"
 MARK = "<!-- Written by `make export` from here on. -->\n"

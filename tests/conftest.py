@@ -14,7 +14,7 @@ settings.load_profile("seeded")
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")  # read on import, so before any test file is collected
 
 ROOT = Path(__file__).resolve().parents[1]
-CLAGENT = [sys.executable, "-P", "-c", "import sys; from clagent.runs.cli import main; sys.exit(main())"]
+CLAGENT = [sys.executable, "-P", "-c", "import sys; from clagent.cli.main import main; sys.exit(main())"]
 VARIABLES = "TASK_ORDER", "LAMBDA_ORTHO", "LAMBDA_L2", "LORA_RANK", "TEST_FREQ", "SAVE_FREQ", "TOTAL_STEPS"
 VARIABLES += "ENV_TAG", "RESUME_CHECKPOINT", "BUFFER_SIZE", "WANDB_MODE", "WANDB_PROJECT"
 VARIABLES += "VAL_FREQ", "MAX_EXAMPLES", "EXAMPLE_SELECTION"
@@ -40,7 +40,7 @@ def isolated(tmp_path_factory):
 def tiny(tmp_path_factory):
     """The `model_path` of a tiny model whose tokenizer knows the Mini games' words."""
     from clagent import make_env
-    from clagent.policy.tiny import save_tiny_model
+    from clagent.policy.testing import save_tiny_model
 
     texts = []
     for tag in "MiniBandit", "MiniSokoban", "MiniFrozenLake":
@@ -55,7 +55,7 @@ def minilm():
     """The folder of the real embedder. It is the one thing that the tests download, in a process that may."""
     from huggingface_hub import try_to_load_from_cache
 
-    from clagent.core.agent_config import MINILM
+    from clagent.config.agents import MINILM
     from clagent.core.embedding import loading_options
 
     if not loading_options(MINILM)["local_files_only"]:

@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
+from clagent.config.plugins import load_plugins
 from clagent.core.errors import InputError
-from clagent.core.registry import load_plugins
-from clagent.envs.check import check_env
+from clagent.envs.check.main import check_env
 from clagent.envs.registry import ENVS, make_env
 
 
@@ -100,7 +100,7 @@ def test_check_env_follows_a_plugin_into_another_process(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("typed", "last"), [("nonsense\n1+2\n", "Won. Total reward: 1"), ("", "Stopped.")])
 def test_play_reads_standard_input(typed, last):
     code = (
-        "from clagent.envs.play import play; from clagent.envs.registry import make_env;"
+        "from clagent.cli.play import play; from clagent.envs.registry import make_env;"
         "play(make_env('Countdown', numbers=[1, 2], target=3), 0)"
     )
     done = subprocess.run([sys.executable, "-c", code], input=typed, capture_output=True, text=True, check=True)

@@ -14,14 +14,14 @@ from strands import Agent, tool
 from strands.models.openai import OpenAIModel
 
 import clagent
-from clagent.core.config import Config
+from clagent.config.load import load_config
+from clagent.config.training import Config
 from clagent.envs.task import Task
 from clagent.eval.memories import solver_measures
-from clagent.policy.tiny import tiny_tokenizer
-from clagent.rl.scoring import forward
+from clagent.policy.testing import tiny_tokenizer
+from clagent.rl.logprobs import forward
 from clagent.runs import agent as agents
-from clagent.runs.compose import load_config
-from clagent.runs.plan import make_plan
+from clagent.stream.plan import make_plan
 
 SEARCH = ["tasks=[SearchQA]", "agent_proxy.reply_mode=free", "actor_rollout_ref.rollout.response_length=6"]
 
@@ -34,7 +34,7 @@ def test_mem1_trains_on_the_very_tokens_that_it_sampled(words, blank, small):
         episodes = own.score(config.tasks[0], "val").episodes
         samples = [turn.sample for episode in episodes for turn in episode.turns]
         with torch.no_grad():
-            found = forward(own.learner.policy, samples).scores()[0]
+            found = forward(own.learner.policy, samples).logprobs_and_entropy()[0]
     expected = [sample.logprobs[place] for sample in samples for place in sample.decisions]
     torch.testing.assert_close(found, torch.tensor(expected), atol=1e-4, rtol=0)
     assert all(sample.decisions[0] == 0 and len(sample.decisions) < len(sample.tokens) for sample in samples)

@@ -17,9 +17,9 @@ from matplotlib.figure import Figure
 from servers import chat, serving
 
 import clagent
-from clagent.core.agent_config import Benchmark
-from clagent.runs.cli import main
-from clagent.suites.base import load_items
+from clagent.benchmark.base import load_items
+from clagent.cli.main import main
+from clagent.config.agents import Benchmark
 
 CAPITALS = {"Quuxland": "Zorbville", "Frobnia": "Plimton", "Wibblia": "Grelt"}
 

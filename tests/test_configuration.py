@@ -9,12 +9,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 import yaml
 
+from clagent.cli.main import main
+from clagent.config.training import Config
 from clagent.continual.schedule import stages
-from clagent.core.config import Config
 from clagent.envs.task import make_tasks
-from clagent.runs.cli import main
-from clagent.runs.plan import make_plan
-from clagent.runs.saved import essentials
+from clagent.runs.saved import result_settings
+from clagent.stream.plan import make_plan
 
 BAD = {
     "sed=1": "Did you mean 'seed'",
@@ -89,14 +89,14 @@ def test_bad_input_names_its_cause_and_leaves_nothing(word, model, capsys, tmp_p
 
 
 def test_bad_input_is_refused_before_torch_is_imported(model):
-    code = "import json, sys; from clagent.runs.cli import main; "
+    code = "import json, sys; from clagent.cli.main import main; "
     code += "print({main(words) for words in json.loads(sys.argv[1])}, 'torch' in sys.modules)"
     assert in_new_process(code, json.dumps([command(word, model) for word in BAD])) == "{2} False"
 
 
 def test_help_and_the_environments_import_no_torch():
     code = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); "
-    code += "import clagent.envs; clagent.make_env('MiniSokoban'); from clagent.runs.cli import main; main(['--help'])"
+    code += "import clagent.envs; clagent.make_env('MiniSokoban'); from clagent.cli.main import main; main(['--help'])"
     assert in_new_process(code) == "False"
 
 
@@ -199,7 +199,7 @@ FULL_SIZE = {
 )
 def test_a_full_size_preset_has_the_defaults_of_cl_agent(dry_run, preset, method, ends):
     plan = make_plan(config := dry_run(preset), ask_hub=False)
-    assert FULL_SIZE.items() <= essentials(config).items() and method.items() <= plan.method.config.items()
+    assert FULL_SIZE.items() <= result_settings(config).items() and method.items() <= plan.method.config.items()
     assert (config.trainer.save_freq, config.trainer.logger) == (100, ["console"])
     assert [stage.steps[-1] for stage in plan.stages] == ends
 
@@ -226,7 +226,7 @@ def test_the_grid_games_have_five_turns_of_two_actions(dry_run):
 )
 def test_a_full_size_preset_honours_a_variable(dry_run, monkeypatch, preset, variable, key, value):
     monkeypatch.setenv(*variable.split("="))
-    assert essentials(dry_run(preset))[key] == value
+    assert result_settings(dry_run(preset))[key] == value
 
 
 def test_the_command_line_overrides_a_variable(dry_run, monkeypatch):

@@ -15,9 +15,9 @@ from pathlib import Path
 from unittest import mock
 
 from clagent.core import embedding
-from clagent.core.config import Config
+from clagent.config.training import Config
 from clagent.policy.model import load_model
-from clagent.policy.source import check_source
+from clagent.policy.model_files import check_source
 
 
 def chat():

@@ -11,7 +11,7 @@ from test_hosted import winning
 
 import clagent
 from clagent.agents.model import StrandsModel
-from clagent.core.records import Said
+from clagent.core.records import TextReply
 
 resource = pytest.importorskip("resource")
 
@@ -41,7 +41,7 @@ def recalled(memory, text):
 @pytest.mark.parametrize("name", ["replay", "graph", "replay+graph"])
 def test_a_memory_outlives_a_full_disk(name, tmp_path):
     with closing(clagent.make_memory(name, tmp_path)) as memory:
-        agent = clagent.build_agent(StrandsModel(lambda *_, **options: Said("Noted.", 0, 0)), memory)
+        agent = clagent.build_agent(StrandsModel(lambda *_, **options: TextReply("Noted.", 0, 0)), memory)
         tell(agent, "Tea is at four.")
         room = min(path.stat().st_size for path in tmp_path.rglob("*.jsonl")) + 20
         with pytest.raises(OSError, match="too large"), files_of_at_most(room):

@@ -11,7 +11,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import clagent
-from clagent.runs.compose import load_config
+from clagent.config.load import load_config
 
 ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": None}
 ENCODINGS = ["utf-8-sig", "utf-16", "cp1252"]

@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file
 
 import clagent
-from clagent.runs.cli import main
+from clagent.cli.main import main
 
 pytestmark = pytest.mark.filterwarnings("ignore::clagent.ClagentWarning")
 

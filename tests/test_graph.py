@@ -15,21 +15,21 @@ from safetensors.torch import load_file
 from servers import serving
 
 import clagent
-from clagent.core.agent_config import Tools
-from clagent.core.config import Config
-from clagent.core.graph_config import GraphMemory
-from clagent.core.records import Said
-from clagent.graph.agent import GraphAgent
-from clagent.graph.programs import Searcher
-from clagent.graph.scoring import fixed_policies, play, score_policy
-from clagent.graph.stages import sparql_stage
-from clagent.graph.transforms import make_graph_env
-from clagent.memory.facts import Facts
-from clagent.rdf.questions import Question, read_questions
+from clagent.cli.main import main
+from clagent.config.agents import Tools
+from clagent.config.graph import GraphMemory
+from clagent.config.training import Config
+from clagent.core.records import TextReply
+from clagent.kg import loop as graph_training
+from clagent.kg.agent import GraphAgent
+from clagent.kg.evaluate import fixed_policies, play, score_policy
+from clagent.kg.llm_queries import sparql_writer
+from clagent.kg.programs import Searcher
+from clagent.kg.transforms import make_graph_env
+from clagent.memory.facts import FactStore
+from clagent.rdf.graph import open_graph
+from clagent.rdf.questions import GraphQuestion, read_questions
 from clagent.rdf.sparql import QueryError, run_query
-from clagent.rdf.static import open_graph
-from clagent.runs import graph_training
-from clagent.runs.cli import main
 from clagent.tools.browser import rendered
 
 ODD = "O'Brien \"} ; CLEAR ALL #"
@@ -102,7 +102,7 @@ def test_the_observation_has_nothing_of_the_gold_answer(trained):
     def seen(gold):
         agent.world.facts.restore([])
         env, states = (
-            make_graph_env(agent.world, agent.config, iter([Question("Who wrote Book A1?", (gold,))]), True),
+            make_graph_env(agent.world, agent.config, iter([GraphQuestion("Who wrote Book A1?", (gold,))]), True),
             [],
         )
         play(
@@ -160,7 +160,7 @@ def test_a_graph_walk_adapter_is_the_query_stage(trained, words, train, capsys):
     walker = train("tasks=[GraphWalk]", "memory=current", *task)
     stage = ["kg.query_stage=walk", f"kg.model={walker.folder}"]
     with mock.patch(
-        "clagent.runs.agent.Agent.choose", autospec=True, side_effect=clagent.runs.agent.Agent.choose
+        "clagent.stream.agent.Agent.choose", autospec=True, side_effect=clagent.stream.agent.Agent.choose
     ) as choose:
         assert main(["kg", "evaluate", str(trained.folder), *stage, "--json"]) == 0
     assert "Relations: author" in str(choose.call_args_list)
@@ -172,14 +172,14 @@ def test_memory_graph_stores_only_training_turns_and_rolls_back(train):
     counts = [row["train/facts"] for row in run.rows()[1:]]
     assert 0 < counts[0] < counts[-1] <= 16 and "Known: " in (run.folder / "episodes/test_4.jsonl").read_text()
     assert clagent.evaluate(run.folder / "checkpoints/global_step_2")["success"] == run.results["success"][1]
-    with closing(Facts(GraphMemory(), run.folder / "memory")) as facts:
+    with closing(FactStore(GraphMemory(), run.folder / "memory")) as facts:
         assert len(facts.all) == counts[-1] and any(fact.uses for fact in facts.all.values())
 
 
 def test_a_kill_loses_no_fact_that_was_acknowledged(tmp_path):
     code = f"""
 import pathlib
-from clagent.core.graph_config import GraphMemory
+from clagent.config.graph import GraphMemory
 from clagent.memory.facts import Facts
 facts = Facts(GraphMemory(), pathlib.Path({str(tmp_path)!r}))
 for n in range(10**6):
@@ -189,7 +189,7 @@ for n in range(10**6):
         told = [process.stdout.readline() for _ in range(200)]
         process.kill()
         told += process.stdout.readlines()
-    with closing(Facts(GraphMemory(), tmp_path)) as facts:
+    with closing(FactStore(GraphMemory(), tmp_path)) as facts:
         assert all(facts.about(number.strip()) for number in told)
 
 
@@ -220,17 +220,17 @@ TOWNS = r"""@prefix : <urn:x:> .
 def test_any_label_is_right_and_the_query_about_a_blank_node_runs(stage, minilm, tmp_path):
     def writer(messages, seed):
         condition = messages[-1][1].partition("with ")[2].removesuffix(".")
-        return Said(f"SELECT ?town {{ ?topic <urn:x:home%20town> ?town {condition} }}", 0, 0)
+        return TextReply(f"SELECT ?town {{ ?topic <urn:x:home%20town> ?town {condition} }}", 0, 0)
 
     (tmp_path / "towns.ttl").write_text(TOWNS)
     config = Config(kg={"graph": str(tmp_path / "towns.ttl"), "tools": []})
-    questions = [Question("Ines住在哪里？", ("維也納",)), Question("Wo wohnt Ines?", ("Wien",))]
+    questions = [GraphQuestion("Ines住在哪里？", ("維也納",)), GraphQuestion("Wo wohnt Ines?", ("Wien",))]
     with closing(GraphAgent(config, [("home town",)])) as agent:
         assert Searcher(agent.world.graph, config).programs(questions[0]) == [("home town",)]
         if stage == "sparql":
-            agent.world.query_stage = sparql_stage(writer, config.kg)
+            agent.world.query_stage = sparql_writer(writer, config.kg)
         else:
-            questions.append(Question("Wo wohnt Karl?", ("Wien",)))
+            questions.append(GraphQuestion("Wo wohnt Karl?", ("Wien",)))
         policy = fixed_policies()["plan query respond"]
         rows = score_policy(agent.world, config, policy, questions)
         assert [row["parts"]["correctness"] for row in rows] == [row["exact"] for row in rows] == [1, 1, 0][: len(rows)]

@@ -3,12 +3,12 @@
 import pytest
 
 import clagent
-from clagent.core.config import Config
+from clagent.config.training import Config
 from clagent.envs.base import split_by_key
 from clagent.envs.task import make_tasks
 from clagent.runs.folder import create_run
-from clagent.runs.plan import make_plan
-from clagent.runs.reuse import stored_plan
+from clagent.stream.load import stored_plan
+from clagent.stream.plan import make_plan
 
 
 @pytest.fixture(autouse=True)

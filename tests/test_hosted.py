@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import clagent
-from clagent.runs.reuse import evaluate, export_adapter
+from clagent.stream.load import evaluate, export_adapter
 
 KEY = "sk-only-for-this-test"
 WINNERS = {"red": "Up", "blue": "Down", "cat": "Left", "dog": "Right"}

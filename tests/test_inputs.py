@@ -9,12 +9,12 @@ import pytest
 from test_resume import stop_at
 
 import clagent
-from clagent.core.registry import load_plugins
-from clagent.runs import agent
-from clagent.runs.compose import load_config
+from clagent.cli.sweep import sweep
+from clagent.config.load import load_config
+from clagent.config.plugins import load_plugins
+from clagent.report.write import write_report
 from clagent.runs.inputs import current_inputs
-from clagent.runs.report import write_report
-from clagent.runs.sweep import sweep
+from clagent.stream import agent
 
 pytestmark = pytest.mark.filterwarnings("ignore::clagent.ClagentWarning")
 TABLE = "tasks=[a.csv]", "save_freq=1", "trainer.general_tokens=0"
@@ -46,7 +46,7 @@ def table(path, labels=("yes", "no")):
 def project(toys, tmp_path, monkeypatch):
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
-    monkeypatch.setattr("clagent.runs.report._draw", lambda *_: [])
+    monkeypatch.setattr("clagent.report.write._draw", lambda *_: [])
     table("a.csv")
     return tmp_path / "project"
 

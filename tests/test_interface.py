@@ -10,13 +10,13 @@ from pathlib import Path
 from pydantic import BaseModel
 
 import clagent
+from clagent.cli.main import _parser
+from clagent.cli.play import describe_envs
+from clagent.config.load import presets
+from clagent.config.training import Config, CustomEnv
 from clagent.continual.base import METHODS
-from clagent.core.config import Config, CustomEnv
-from clagent.envs.play import describe_envs
-from clagent.graph.agent import Answer, GraphAgent
-from clagent.memory.context import MEMORIES
-from clagent.runs.cli import _parser
-from clagent.runs.compose import presets
+from clagent.kg.agent import Answer, GraphAgent
+from clagent.memory.base import MEMORIES
 from clagent.tools.registry import TOOLS
 
 PINNED = Path(__file__).with_name("interface.txt")

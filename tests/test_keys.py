@@ -9,8 +9,8 @@ import pytest
 import test_keys_graph
 import test_keys_training
 
+from clagent.config.training import Config
 from clagent.continual.base import METHODS
-from clagent.core.config import Config
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -89,7 +89,7 @@ SEEN_IN = {
         "with opened(None, infer=True)": "mem0.infer",
     },
     "nbs/memory/mem0_store.ipynb": {'test_eq(store.search("When do we drink?"), ["Tea is at four."])': "mem0.top_k"},
-    "nbs/scale/cluster.ipynb": {
+    "nbs/backends/ray/cluster.ipynb": {
         'ray={"device": "cuda"}), node, node), (4, "GPU"))': "ray.device",
         'contains="needs 8 free GPUs, and Ray has 4"': "ray.workers",
     },

@@ -12,24 +12,24 @@ import torch
 from servers import chat, serving
 
 import clagent
-from clagent.core.graph_config import RewardWeights
-from clagent.graph.curriculum import split_questions
-from clagent.graph.inquiry import ACTIONS
-from clagent.graph.programs import Searcher
-from clagent.graph.transforms import make_graph_env
-from clagent.rdf.questions import Question
-from clagent.rdf.static import open_graph
-from clagent.runs import graph_training
-from clagent.runs.compose import load_config
+from clagent.config.graph import RewardWeights
+from clagent.config.load import load_config
+from clagent.kg import loop as graph_training
+from clagent.kg.curriculum import split_questions
+from clagent.kg.programs import Searcher
+from clagent.kg.state import ACTIONS
+from clagent.kg.transforms import make_graph_env
+from clagent.rdf.graph import open_graph
+from clagent.rdf.questions import GraphQuestion
 
 BOOKS = [f"{first} {second}" for first in ("Amber", "Bitter", "Cold") for second in ("Sky", "Lake", "Road", "Hill")]
 BASE = [
     "kg={graph:library.tsv,questions:[asked.json],steps:2,frames:32,max_actions:4,advance_at:1}",
     *("trainer.logger=[]", "test_freq=0"),
 ]
-WROTE = Question("Who wrote Amber Sky?", ("Writer A",))
-BORN = Question("Where was the author of Amber Sky born?", ("Town A",))
-LONGER = Question("How long is Amber Sky with 17 more pages?", ("117",))
+WROTE = GraphQuestion("Who wrote Amber Sky?", ("Writer A",))
+BORN = GraphQuestion("Where was the author of Amber Sky born?", ("Town A",))
+LONGER = GraphQuestion("How long is Amber Sky with 17 more pages?", ("117",))
 
 
 @pytest.fixture(scope="module", autouse=True)

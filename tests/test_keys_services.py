@@ -17,27 +17,28 @@ import torch
 from servers import chat, serving
 
 import clagent
+from clagent.backends import vllm
+from clagent.backends.ray import remote
+from clagent.backends.ray.cluster import cluster_for
+from clagent.backends.ray.worker_group import WorkerGroup
+from clagent.backends.start import start_back_ends
+from clagent.config.load import load_config
+from clagent.config.training import Config
 from clagent.continual.base import make_method
-from clagent.core.config import Config
 from clagent.core.records import Episode, Request, Turn
-from clagent.graph.agent import GraphAgent
-from clagent.graph.programs import toolbox
-from clagent.memory.context import MEMORIES
-from clagent.memory.facts import Facts
+from clagent.kg.agent import GraphAgent
+from clagent.kg.programs import graph_tools
+from clagent.memory.base import MEMORIES
+from clagent.memory.facts import FactStore
+from clagent.policy.memory_saving import blocks
 from clagent.policy.model import load_policy
-from clagent.policy.products import OneDnnLinear, has_onednn
+from clagent.policy.onednn import OneDnnLinear, has_onednn
 from clagent.policy.sampler import LocalSampler
-from clagent.policy.thrift import blocks
-from clagent.policy.tiny import tiny_tokenizer
+from clagent.policy.testing import tiny_tokenizer
 from clagent.policy.tree import PrefixTree
-from clagent.rl.advantages import Lesson
+from clagent.report.write import write_report
+from clagent.rl.advantages import TrainingExample
 from clagent.rl.learner import LocalLearner
-from clagent.runs.compose import load_config
-from clagent.runs.report import write_report
-from clagent.scale import remote, vllm
-from clagent.scale.back_ends import start_back_ends
-from clagent.scale.cluster import cluster_for
-from clagent.scale.crew import Crew
 from clagent.tools.registry import make_tools
 
 BRIEF = "tasks=[Colours]", "steps_per_task=1", "trainer.general_tokens=0"
@@ -127,7 +128,7 @@ def test_wandb_project(train, tmp_path):
 
 @pytest.mark.parametrize(("half_life", "kept"), [(1000, "used"), (1, "recent")])
 def test_half_life(config, half_life, kept):
-    facts = Facts(config(f"graph={{capacity:2,half_life:{half_life}}}").graph)
+    facts = FactStore(config(f"graph={{capacity:2,half_life:{half_life}}}").graph)
     facts.store([("used", "is", "old")], "first")
     facts.use(facts.about("used"))
     facts.step = 10
@@ -217,7 +218,7 @@ def test_a_page_is_opened_in_the_browser_that_is_named(tmp_path):
     page = "<p>Sky: <b></b><script>document.querySelector('b').innerText = location.search</script>"
     with serving(lambda request: (200, {"Content-Type": "text/html"}, page)) as server:
         own = Config(kg={"pages": {"sky": server.url + "/?{query}#b"}}, tools={"browser": str(launcher), "timeout": 60})
-        assert toolbox(own)["sky"]("grey") == "?grey"
+        assert graph_tools(own)["sky"]("grey") == "?grey"
     assert (tmp_path / "launcher.ran").exists()
 
 
@@ -280,7 +281,7 @@ def test_importance_cap(config, cap):
     policy = load_policy(own := config("sampler=vllm", f"actor_rollout_ref.actor.importance_cap={cap}"))
     (sample,) = LocalSampler(policy, 1).sample([Request((11, 12), max_tokens=2)])
     unlikely = replace(sample, logprobs=tuple(logprob - 3 for logprob in sample.logprobs))
-    metrics = LocalLearner(policy, own).update([[Lesson(unlikely, torch.ones(len(sample.decisions)).numpy())]])
+    metrics = LocalLearner(policy, own).update([[TrainingExample(unlikely, torch.ones(len(sample.decisions)).numpy())]])
     assert (metrics["rollout/importance_weight"], metrics["actor/pg_loss"]) == pytest.approx((cap, -cap))
 
 
@@ -332,7 +333,7 @@ def test_ray_address(config, ray, address, joined):
 
 
 def test_ray_timeout(config, ray, monkeypatch):
-    class Silent(Crew):
+    class Silent(WorkerGroup):
         def _send(self, order):
             return ["an answer that never comes"]
 

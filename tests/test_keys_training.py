@@ -13,10 +13,10 @@ import torch
 from safetensors.torch import load_file
 
 import clagent
-from clagent.policy.tiny import save_tiny_model
-from clagent.runs import agent
-from clagent.runs.compose import load_config
-from clagent.runs.plan import make_plan
+from clagent.config.load import load_config
+from clagent.policy.testing import save_tiny_model
+from clagent.stream import agent
+from clagent.stream.plan import make_plan
 
 BASE = "tasks=[Colours]", "trainer={general_tokens:0,test_freq:0,val_before_train:false}"
 ACTOR, ROLLOUT, METHOD = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "continual_learning.method"

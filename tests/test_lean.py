@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clagent.core.errors import ClagentWarning, InputError, RunError
-from clagent.envs import lean_process
-from clagent.envs.lean_guard import landlock_version
-from clagent.envs.lean_process import Checker, Theorem, find_lean
+from clagent.envs.lean import checker as lean_process
+from clagent.envs.lean.checker import Checker, Theorem, find_lean
+from clagent.envs.lean.guard import landlock_version
 from clagent.envs.registry import make_env
 
 pytestmark = pytest.mark.lean
@@ -262,7 +262,7 @@ def test_a_crash_is_an_error_of_the_run_and_is_not_remembered():
 
 def test_lean_ends_with_a_killed_parent():
     code = (
-        "from clagent.envs.lean_process import *\n"
+        "from clagent.envs.lean.checker import *\n"
         "checker = Checker(find_lean(None, None), 600, 4096, 1)\n"
         "theorem = Theorem('theorem t : True', context='set_option maxHeartbeats 0')\n"
         "print(checker.check(theorem).outcome, flush=True)\n"

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import clagent
-from clagent.runs.cli import main
+from clagent.cli.main import main
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on address space"),

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clagent.core.errors import RunError
-from clagent.envs import math_judge
-from clagent.envs.math_judge import math_answer, same_math
+from clagent.envs.qa import math_judge
+from clagent.envs.qa.math_judge import math_answer, same_math
 from clagent.envs.registry import make_env
 
 SAME = [
@@ -115,7 +115,7 @@ def test_an_endless_computation_is_wrong_and_the_judge_recovers():
 
 def test_sympy_cannot_evaluate_text_as_code():
     script = (
-        "import sympy; from clagent.envs.math_judge import _evaluate_only_numerals; _evaluate_only_numerals()\n"
+        "import sympy; from clagent.envs.qa.math_judge import _evaluate_only_numerals; _evaluate_only_numerals()\n"
         "print(sympy.Number('2.5') * 2 == 5.0); sympy.sympify('print(123)')"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

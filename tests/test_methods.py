@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 import clagent
+from clagent.policy.frozen_trunk import Trunk
 from clagent.policy.model import Policy
-from clagent.policy.trunk import Trunk
 
 
 def stack(run, step):

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from clagent.core.config import AgentProxy, Config, CustomEnv
+from clagent.config.training import AgentProxy, Config, CustomEnv
 from clagent.core.records import Sample
 from clagent.envs.task import Task
 from clagent.policy.chat import Chat
-from clagent.policy.tiny import tiny_tokenizer
+from clagent.policy.testing import tiny_tokenizer
 from clagent.rl.player import ModelPlayer
 from clagent.rl.rollout import rollout
 from clagent.runs.folder import RunFolder

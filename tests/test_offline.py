@@ -14,7 +14,7 @@ from contextlib import closing
 from strands import Agent
 
 import clagent
-from clagent.runs.cli import main
+from clagent.cli.main import main
 
 preset, *words = sys.argv[1:]
 tasks = [{"question": f"Door {n}?"} for n in range(60)]

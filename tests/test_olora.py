@@ -8,10 +8,10 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from clagent.config.training import Lora, Method
 from clagent.continual.base import make_method
-from clagent.core.config import Lora, Method
-from clagent.policy.adapters import Adapters, save_joined
-from clagent.policy.tiny import save_tiny_model, tiny_model
+from clagent.policy.adapters import Adapters, save_peft_adapter
+from clagent.policy.testing import save_tiny_model, tiny_model
 
 STEPS, IDS = 25, torch.tensor([[5, 80, 13, 200, 7]])
 
@@ -103,7 +103,7 @@ def test_three_adapters_give_the_same_logits_once_concatenated(tmp_path):
     for key, weight in adapters.weights().items():
         plain.get_parameter(f"base_model.model.{key}.weight").copy_(weight)
     plain.base_model.set_adapter(adapters.names)
-    save_joined(adapters, tmp_path, "tiny")
+    save_peft_adapter(adapters, tmp_path, "tiny")
     for other in model, PeftModel.from_pretrained(tiny_model(), tmp_path):
         torch.testing.assert_close(other(IDS).logits, plain(IDS).logits, atol=1e-4, rtol=0)
 

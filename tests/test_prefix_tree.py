@@ -14,16 +14,17 @@ from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 
 from clagent import ClagentWarning
-from clagent.core.config import Config
+from clagent.config.training import Config
 from clagent.core.records import Request, Sample
-from clagent.policy import merging, relay
+from clagent.policy import merged_lora as merging
+from clagent.policy import shared_prefix as relay
+from clagent.policy.memory_saving import checkpoint_blocks
 from clagent.policy.model import Policy
-from clagent.policy.replies import choice_tree
+from clagent.policy.replies import action_trie
 from clagent.policy.sampler import LocalSampler
-from clagent.policy.thrift import checkpoint_blocks
-from clagent.policy.tiny import tiny_model, tiny_tokenizer
-from clagent.rl import scoring
-from clagent.rl.advantages import Lesson
+from clagent.policy.testing import tiny_model, tiny_tokenizer
+from clagent.rl import logprobs as scoring
+from clagent.rl.advantages import TrainingExample
 from clagent.rl.learner import LocalLearner
 
 LOW, HIGH, CAP, ENTROPY, KL, RANK, ALPHA = 0.2, 0.28, 3.0, 0.05, 0.3, 3, 7
@@ -64,7 +65,7 @@ class Twins:
             weight.data.copy_(torch.randn(weight.shape, generator=generator) * 0.08)
         self.policy.adapters.assign(self.weights)
 
-    def scores(self, sample):
+    def logprobs_and_entropy(self, sample):
         """The log-probability and the entropy at each token of the reply."""
         ids = torch.tensor([sample.prompt + sample.tokens], device=self.device)
         rows = self.plain(input_ids=ids).logits[0, len(sample.prompt) - 1 : -1] / sample.temperature
@@ -79,8 +80,8 @@ class Twins:
         for lesson in lessons:
             sample, advantages = lesson.sample, iter(lesson.advantages)
             with torch.no_grad(), self.plain.disable_adapter():
-                references = [logp for logp, _ in self.scores(sample)]
-            rows = zip(self.scores(sample), sample.logprobs, references, sample.allowed, strict=True)
+                references = [logp for logp, _ in self.logprobs_and_entropy(sample)]
+            rows = zip(self.logprobs_and_entropy(sample), sample.logprobs, references, sample.allowed, strict=True)
             for (logp, entropy), old, reference, allowed in rows:
                 if allowed is not None and len(allowed) == 1:
                     continue
@@ -114,11 +115,16 @@ class Twins:
     @torch.no_grad()
     def lesson(self, sample, ratios, advantages):
         """`sample`, as if an older policy had drawn it, so that its tokens now have these probability ratios."""
-        old = [logp.item() - math.log(ratio) for (logp, _), ratio in zip(self.scores(sample), ratios, strict=False)]
-        return Lesson(replace(sample, logprobs=tuple(old)), np.array(advantages[: len(sample.decisions)], dtype=float))
+        old = [
+            logp.item() - math.log(ratio)
+            for (logp, _), ratio in zip(self.logprobs_and_entropy(sample), ratios, strict=False)
+        ]
+        return TrainingExample(
+            replace(sample, logprobs=tuple(old)), np.array(advantages[: len(sample.decisions)], dtype=float)
+        )
 
     def requests(self, mode, temperature=1.0):
-        choices = choice_tree(self.policy.chat, ACTIONS, 2) if mode == "choice" else None
+        choices = action_trie(self.policy.chat, ACTIONS, 2) if mode == "choice" else None
         stem = tuple(range(20, 130))  # longer than one block of tree attention
         prompts = [stem, (*stem, 7, 8), (*stem[:50], 9), (5,)] * 2
         return [Request(prompt, seed, temperature, 4, None, choices) for seed, prompt in enumerate(prompts)]
@@ -136,7 +142,7 @@ def twins(request, device):
 
 def test_only_a_sliding_window_falls_back_to_plain_batches_and_says_so(twins):
     sliding = twins.policy.model.config.model_type == "mistral"
-    assert twins.policy.takes_trees != sliding
+    assert twins.policy.supports_tree_attention != sliding
     assert any("plain batches" in str(notice.message) for notice in twins.notices) == sliding
 
 
@@ -148,10 +154,10 @@ def test_log_probabilities_do_not_ignore_the_temperature(twins, mode, temperatur
     assert {sample.temperature for sample in samples} == {temperature}
     expected = []
     for sample in samples:
-        scores = [(logp.item(), entropy.item()) for logp, entropy in twins.scores(sample)]
+        scores = [(logp.item(), entropy.item()) for logp, entropy in twins.logprobs_and_entropy(sample)]
         assert sample.logprobs == pytest.approx([logp for logp, _ in scores], abs=1e-4)
         expected += [scores[place] for place in sample.decisions]
-    learners = torch.stack(scoring.forward(twins.policy, samples).scores(), dim=1)
+    learners = torch.stack(scoring.forward(twins.policy, samples).logprobs_and_entropy(), dim=1)
     torch.testing.assert_close(learners.cpu(), torch.tensor(expected), atol=1e-4, rtol=0)
 
 
@@ -176,7 +182,9 @@ def test_merged_weights_give_the_dense_probabilities_and_gradient(twins, mode, b
     with mock.patch.object(merging, "_forward", wraps=merging._forward) as product:
         samples = LocalSampler(twins.policy, 1).sample(twins.requests(mode))
         for sample in samples:
-            assert sample.logprobs == pytest.approx([logp.item() for logp, _ in twins.scores(sample)], abs=1e-4)
+            assert sample.logprobs == pytest.approx(
+                [logp.item() for logp, _ in twins.logprobs_and_entropy(sample)], abs=1e-4
+            )
         sampled = product.call_count
         metrics = twins.check([twins.lesson(sample, [1.1] * 40, [1.0, -0.5] * 20) for sample in samples], budget)
     assert 0 < sampled < product.call_count and metrics["kl_divergence"] > 0
@@ -219,7 +227,7 @@ def test_micro_batches_compute_a_long_prefix_once(device, top_layers, recompute)
     policy.adapters.assign({key: torch.randn_like(weight) / 10 for key, weight in policy.adapters.weights().items()})
     sampler, found = LocalSampler(policy, 1), []
     requests = [Request((*range(200), *[n // 2] * 20, *[n] * 20), n, max_tokens=3) for n in range(6)]
-    lessons = [Lesson(sample, np.ones(len(sample.decisions))) for sample in sampler.sample(requests)]
+    lessons = [TrainingExample(sample, np.ones(len(sample.decisions))) for sample in sampler.sample(requests)]
     for budget in 10_000, 250:
         learner = LocalLearner(policy, config(budget))
         learner.optimiser.step = lambda penalty: (0.0, 0.0)

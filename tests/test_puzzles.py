@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clagent.core.errors import ClagentWarning, InputError
-from clagent.envs.check import check_env
-from clagent.envs.countdown import _evaluate, _solution
+from clagent.envs.check.main import check_env
+from clagent.envs.countdown.env import _evaluate, _solution
 from clagent.envs.registry import make_env
 
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}

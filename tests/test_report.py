@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file
 from scipy import linalg, stats
 
-from clagent.runs.cli import main
+from clagent.cli.main import main
 
 ODD = "=1+1 <b>&$x_{"
 

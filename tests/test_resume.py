@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import clagent
-from clagent.runs import agent
+from clagent.stream import agent
 
 SCHEDULE = "steps_per_task=3", "save_freq=2", "test_freq=2"  # checkpoints at 2, 3 (a boundary), 4 and 6
 STOPS = [2, 3, 4, 6]  # before any checkpoint, inside the first task, at the boundary, a step past a checkpoint

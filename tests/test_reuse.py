@@ -10,9 +10,9 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 import clagent
-from clagent.runs.agent import Agent
-from clagent.runs.cli import main
-from clagent.runs.plan import make_plan
+from clagent.cli.main import main
+from clagent.stream.agent import Agent
+from clagent.stream.plan import make_plan
 
 
 @pytest.fixture(scope="module")

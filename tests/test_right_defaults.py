@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import clagent
 from clagent.rl.learner import LocalLearner
-from clagent.runs.reuse import describe_scores
+from clagent.stream.load import describe_scores
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -10,15 +10,15 @@ from pathlib import Path
 import pytest
 
 import clagent
+from clagent.cli.main import main
+from clagent.config.load import load_config
 from clagent.core.records import Sample
 from clagent.envs.registry import ENVS
 from clagent.envs.task import make_tasks
 from clagent.policy.chat import Chat
-from clagent.policy.tiny import tiny_tokenizer
+from clagent.policy.testing import tiny_tokenizer
 from clagent.rl.player import ModelPlayer
 from clagent.rl.rollout import rollout
-from clagent.runs.cli import main
-from clagent.runs.compose import load_config
 
 PRESETS = {
     "_1_bandit": ["Bandit", "BanditTest"],
@@ -267,7 +267,7 @@ def test_bad_input_is_named(files, words, cause, monkeypatch, capsys):
 
 @pytest.mark.lean
 def test_lean_warns_where_it_has_no_sandbox(monkeypatch):
-    monkeypatch.setattr("clagent.envs.lean.landlock_version", lambda: 0)
+    monkeypatch.setattr("clagent.envs.lean.env.landlock_version", lambda: 0)
     with pytest.warns(clagent.ClagentWarning, match="no sandbox"):
         clagent.make_env("Lean")
 
@@ -276,6 +276,6 @@ def test_lean_warns_where_it_has_no_sandbox(monkeypatch):
 def test_check_env_names_a_step_that_never_returns(monkeypatch):
     env = clagent.make_env("MiniBandit")
     monkeypatch.setattr(type(env), "step", lambda self, action: threading.Event().wait(60))
-    monkeypatch.setattr("clagent.envs.check._SECONDS", 0.2)
+    monkeypatch.setattr("clagent.envs.check.main._SECONDS", 0.2)
     with pytest.raises(clagent.InputError, match=r"did not return within 0\.2 seconds"):
         clagent.check_env(env)

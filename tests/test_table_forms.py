@@ -7,9 +7,9 @@ import pytest
 
 from clagent import check_env, make_env
 from clagent.core.errors import ClagentWarning, InputError
-from clagent.core.tables import read_table
-from clagent.envs.passages import plain_questions
-from clagent.envs.questions import read_tasks
+from clagent.envs.qa.passages import plain_questions
+from clagent.envs.qa.questions import read_tasks
+from clagent.files.tables import read_table
 
 
 def user(text):

@@ -18,9 +18,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clagent.core.errors import ClagentWarning, InputError
-from clagent.core.tables import read_table
-from clagent.envs.questions import read_tasks
+from clagent.envs.qa.questions import read_tasks
 from clagent.envs.registry import make_env
+from clagent.files.tables import read_table
 
 TASKS = [
     {"question": "Who is Bond?", "answer": "007"},
@@ -141,7 +141,7 @@ def test_a_valid_csv_is_never_blamed_on_a_quote(tmp_path_factory, rows, delimite
 HUB_SCRIPT = """
 import json, sys
 from clagent.core.errors import InputError
-from clagent.envs.questions import read_tasks
+from clagent.envs.qa.questions import read_tasks
 for source in sys.argv[1:]:
     try:
         print(json.dumps(read_tasks(source)))

@@ -8,13 +8,13 @@ import pytest
 import torch
 from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
-from clagent.core.config import Config, Lora
+from clagent.config.training import Config, Lora
 from clagent.envs.task import Task
-from clagent.eval.general import _passages
+from clagent.eval.perplexity import _passages
 from clagent.policy import adapters
 from clagent.policy.chat import Chat
 from clagent.policy.model import Policy
-from clagent.policy.tiny import tiny_model, tiny_tokenizer
+from clagent.policy.testing import tiny_model, tiny_tokenizer
 from clagent.rl.demonstrations import Demonstration
 from clagent.rl.learner import LocalLearner
 from clagent.rl.player import ModelPlayer

@@ -9,7 +9,7 @@ import pytest
 from servers import serving
 
 from clagent import InputError, ToolError
-from clagent.core.agent_config import Tools
+from clagent.config.agents import Tools
 from clagent.tools.registry import make_tools
 
 HTML = {"Content-Type": "text/html; charset=cp1252"}

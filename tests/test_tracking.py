@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 
 import clagent
-from clagent.runs.agent import Agent
-from clagent.runs.cli import main
+from clagent.cli.main import main
+from clagent.stream.agent import Agent
 
 
 @pytest.fixture(scope="module")

@@ -9,17 +9,17 @@ import torch
 from safetensors.torch import load_file
 
 from clagent import ClagentWarning, InputError, RunError, load_run
+from clagent.config.load import load_config
 from clagent.continual.base import make_method
 from clagent.envs.task import make_tasks
 from clagent.policy.model import load_policy
 from clagent.policy.sampler import LocalSampler
-from clagent.rl.advantages import lessons, samples_of
+from clagent.rl.advantages import compute_advantages, samples_of
 from clagent.rl.learner import LocalLearner
+from clagent.rl.logprobs import forward
 from clagent.rl.player import ModelPlayer
 from clagent.rl.rollout import rollout
-from clagent.rl.scoring import forward
-from clagent.runs import agent
-from clagent.runs.compose import load_config
+from clagent.stream import agent
 
 ACTOR = "actor_rollout_ref.actor"
 FREE = "agent_proxy.reply_mode=free", "actor_rollout_ref.rollout.response_length=6"
@@ -50,7 +50,7 @@ def test_gradients_do_not_go_to_observations(played):
     samples = samples_of(episodes[0])
     assert len(samples) == 3 and "<answer>" in episodes[0].turns[1].observation
     passed = forward(policy, samples)
-    gradient = torch.autograd.grad(passed.scores()[0].sum(), passed.states)[0]
+    gradient = torch.autograd.grad(passed.logprobs_and_entropy()[0].sum(), passed.states)[0]
     texts = [sample.prompt + sample.tokens[:-1] for sample in samples]
     prefixes = dict.fromkeys(
         text[: end + 1] for text in [s.prompt for s in samples] + texts for end in range(len(text))
@@ -72,7 +72,7 @@ def test_training_does_not_see_other_tokens_than_generation(played, mode, memory
     samples = [sample for episode in episodes for sample in samples_of(episode)]
     drawn = [sample.logprobs[place] for sample in samples for place in sample.decisions]
     assert len(drawn) >= 18
-    assert forward(policy, samples).scores()[0].tolist() == pytest.approx(drawn, abs=1e-4)
+    assert forward(policy, samples).logprobs_and_entropy()[0].tolist() == pytest.approx(drawn, abs=1e-4)
 
 
 def test_gradient_accumulation_does_not_change_the_update(played):
@@ -89,7 +89,7 @@ def test_gradient_accumulation_does_not_change_the_update(played):
             ]
         before = {key: weight.clone() for key, weight in policy.adapters.trainable().items()}
         learner = LocalLearner(policy, config.model_copy(update={"micro_batch_tokens": budget}), method.penalty)
-        metrics = learner.update(lessons(episodes, [[n, 0, 0] for n in range(6)], config.algorithm))
+        metrics = learner.update(compute_advantages(episodes, [[n, 0, 0] for n in range(6)], config.algorithm))
         assert metrics["cl/ortho_loss"] > 0 and metrics["cl/l2_loss"] > 0 and metrics["actor/grad_norm"] > 0.01
         moves.append({key: weight - before[key] for key, weight in policy.adapters.trainable().items()})
         tokens.append(metrics["perf/update_tokens"])

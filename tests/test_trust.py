@@ -10,7 +10,7 @@ import yaml
 from servers import chat, serving
 
 import clagent
-from clagent.runs.cli import main
+from clagent.cli.main import main
 from clagent.runs.trust import approval
 
 pytestmark = pytest.mark.filterwarnings("ignore::clagent.ClagentWarning")
@@ -171,7 +171,7 @@ def test_an_own_run_needs_no_trust_even_when_moved_or_with_a_new_key(hosted, mon
 )
 def test_each_way_out_of_the_folder_is_refused(unfinished, tmp_path, monkeypatch, change):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("clagent.runs.api._carry_out", None)  # nothing is started, whatever the check says
+    monkeypatch.setattr("clagent.api.run._execute", None)  # nothing is started, whatever the check says
     path = shutil.copytree(unfinished, tmp_path / "run") / "config.yaml"
     for name in "private.csv", "notes":
         Path(name).write_text("question,answer\nmine,alone\n")

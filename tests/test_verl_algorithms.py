@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from clagent.core.config import Algorithm
+from clagent.config.training import Algorithm
 from clagent.core.records import Episode, Sample, Turn
-from clagent.rl.advantages import lessons
-from clagent.rl.losses import clipped_loss, kl_estimate, value_loss
+from clagent.rl.advantages import compute_advantages
+from clagent.rl.loss import clipped_loss, kl_estimate, value_loss
 
 pytestmark = [pytest.mark.scale, pytest.mark.parametrize("seed", range(5))]
 WIDTH = 40
@@ -43,7 +43,7 @@ def flat(batch, field):
 
 def test_gae(algos, seed):
     episodes, rewards, values, rows = random_batch(seed)
-    ours = lessons(episodes, rewards, Algorithm(adv_estimator="gae", gamma=0.9, lam=0.8), values)
+    ours = compute_advantages(episodes, rewards, Algorithm(adv_estimator="gae", gamma=0.9, lam=0.8), values)
     theirs = algos.compute_gae_advantage_return(rows["rewards"], rows["values"], rows["mask"], 0.9, 0.8)
     for field, expected in zip(("advantages", "returns"), theirs, strict=True):
         torch.testing.assert_close(flat(ours, field), expected[rows["mask"] > 0], rtol=1e-6, atol=1e-6)
@@ -52,7 +52,7 @@ def test_gae(algos, seed):
 @pytest.mark.parametrize(("estimator", "scaled"), [("grpo", True), ("grpo", False), ("rloo", False)])
 def test_group_estimators(algos, seed, estimator, scaled):
     episodes, rewards, _, rows = random_batch(seed)
-    ours = lessons(episodes, rewards, Algorithm(adv_estimator=estimator, norm_adv_by_std_in_grpo=scaled))
+    ours = compute_advantages(episodes, rewards, Algorithm(adv_estimator=estimator, norm_adv_by_std_in_grpo=scaled))
     options = {"norm_adv_by_std_in_grpo": scaled} if estimator == "grpo" else {}
     theirs = getattr(algos, f"compute_{estimator}_outcome_advantage")
     expected = theirs(rows["rewards"], rows["mask"], np.arange(12) // 4, **options)[0]

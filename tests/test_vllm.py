@@ -14,17 +14,17 @@ import pytest
 import torch
 
 import clagent
-from clagent.core.config import Endpoint
+from clagent.backends.client import Client
+from clagent.backends.gateway import traced
+from clagent.backends.hosted import HostedCompleter
+from clagent.config.load import load_config
+from clagent.config.training import Endpoint
 from clagent.core.records import Request
-from clagent.policy.replies import choice_tree
-from clagent.policy.tiny import save_tiny_model
-from clagent.rl.scoring import forward
-from clagent.runs import agent
-from clagent.runs.compose import load_config
-from clagent.runs.plan import make_plan
-from clagent.scale.endpoint import Client
-from clagent.scale.gateway import traced
-from clagent.scale.hosted import HostedSpeaker
+from clagent.policy.replies import action_trie
+from clagent.policy.testing import save_tiny_model
+from clagent.rl.logprobs import forward
+from clagent.stream import agent
+from clagent.stream.plan import make_plan
 
 pytestmark = pytest.mark.vllm
 
@@ -80,12 +80,12 @@ def assert_matches(own):
     """vLLM's log-probabilities are the learner's. Returns those of one fixed choice."""
     policy = own.learner.policy
     prompt = policy.chat.prompt((("user", "Move."),))
-    moves = choice_tree(policy.chat, ("Go", "Go left", "Go left twice", "Up"), per_turn=2)
+    moves = action_trie(policy.chat, ("Go", "Go left", "Go left twice", "Up"), per_turn=2)
     kinds = [(0.5, moves), (2.5, moves), (0, moves), (0.5, None), (1, None), (0, None)]
     samples = own._sampler.sample([Request(prompt, n, t, 5, choices=c) for n in range(4) for t, c in kinds])
     assert max(len(sample.decisions) for sample in samples if sample.allowed[0]) > 2
     with torch.no_grad():
-        expected = forward(policy, samples).scores()[0]
+        expected = forward(policy, samples).logprobs_and_entropy()[0]
     found = torch.tensor([sample.logprobs[place] for sample in samples for place in sample.decisions])
     torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
     return samples[2].logprobs[samples[2].decisions[0]]
@@ -160,7 +160,7 @@ def test_the_chat_api_of_a_real_server(server, train):
     with pytest.raises(clagent.RunError, match="replies were cut off"):  # a random model hardly ever stops
         train(*words, "actor_rollout_ref.rollout.response_length=4")
     with closing(Client(Endpoint(url=server.words[1].partition("=")[2]), "VLLM_API_KEY")) as client:
-        speaker = HostedSpeaker(client, server.words[2].partition("=")[2], temperature=1, max_tokens=4)
+        speaker = HostedCompleter(client, server.words[2].partition("=")[2], temperature=1, max_tokens=4)
         said = speaker([("user", "Move.")])
     assert said.prompt_tokens > 0 and 0 < said.reply_tokens <= 4
     with pytest.raises(clagent.InputError, match="do not fit the server's context"):
@@ -223,12 +223,12 @@ def test_a_strands_agent_learns_from_the_gateways_traces(server, gateway, blank,
         asyncio.run(talk())
         (sample,) = traced(client, "own", 1, own.learner.policy.adapters.version)
         with torch.no_grad():
-            expected = forward(own.learner.policy, [sample]).scores()[0]
+            expected = forward(own.learner.policy, [sample]).logprobs_and_entropy()[0]
         torch.testing.assert_close(torch.tensor(sample.logprobs), expected, atol=2e-3, rtol=0)
 
 
 def test_the_graph_agent_imports_beside_vllm():
-    subprocess.run([sys.executable, "-c", "import clagent.runs.graph_training, vllm.version"], check=True)
+    subprocess.run([sys.executable, "-c", "import clagent.kg.loop, vllm.version"], check=True)
 
 
 # This one is last, for it ends the server.

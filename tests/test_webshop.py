@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from clagent.core.errors import ClagentWarning, InputError
 from clagent.envs.registry import make_env
-from clagent.envs.shop_files import read_catalogue
-from clagent.envs.shop_reward import option_matches, purchase_reward
+from clagent.envs.webshop.files import read_catalogue
+from clagent.envs.webshop.reward import option_matches, purchase_reward
 
 
 @pytest.fixture(scope="module")

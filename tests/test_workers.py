@@ -15,13 +15,13 @@ import torch
 from safetensors.torch import load_file
 
 import clagent
-from clagent.policy.tree import spread
+from clagent.backends.ray import remote
+from clagent.config.load import load_config
+from clagent.policy.tree import split_among_workers
 from clagent.rl.learner import LocalLearner
-from clagent.rl.scoring import inputs
-from clagent.runs import agent
-from clagent.runs.compose import load_config
-from clagent.runs.plan import make_plan
-from clagent.scale import remote
+from clagent.rl.logprobs import input_tokens
+from clagent.stream import agent
+from clagent.stream.plan import make_plan
 
 pytestmark = pytest.mark.scale
 
@@ -111,8 +111,8 @@ def replayed(config, batches, weight=0.05, **settings):
 class TestSharedWorkers:
     def test_updates_equal_the_local_ones_across_a_task_boundary(self, learner, recorded):
         config, batches = recorded
-        sequences = [inputs(lesson.sample) for episode in batches[0] for lesson in episode]
-        assert len({sum(len(sequences[index]) for index in part) for part in spread(sequences, 2)}) == 2
+        sequences = [input_tokens(lesson.sample) for episode in batches[0] for lesson in episode]
+        assert len({sum(len(sequences[index]) for index in part) for part in split_among_workers(sequences, 2)}) == 2
         expected = replayed(config, batches)
         for (change, metrics), (local_change, local) in zip(
             replayed(config, batches, learner=learner.partition("=")[2]), expected, strict=True

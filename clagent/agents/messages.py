@@ -14,7 +14,7 @@ from typing import Any
 
 from .calls import read_call
 from ..core.errors import InputError
-from ..core.records import Conversation, Said, Turn
+from ..core.records import Conversation, TextReply, Turn
 from ..core.thoughts import split_thought
 
 # %% ../../nbs/agents/messages.ipynb #6731f69e
@@ -96,7 +96,7 @@ def _call(text: str, tools: Sequence[Any]) -> tuple[str, dict[str, Any]]:
         return _UNREADABLE, {"text": text, "fault": str(fault)}
 
 
-def _blocks(said: Said, turn: int, tools: Sequence[Any]) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+def _blocks(said: TextReply, turn: int, tools: Sequence[Any]) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
     "The start and the content of each block."
     thought, reply = split_thought(said.text, said.cut_short)
     if thought := thought or said.thought:
@@ -109,7 +109,7 @@ def _blocks(said: Said, turn: int, tools: Sequence[Any]) -> Iterator[tuple[dict[
         yield {"toolUse": start}, {"toolUse": {"input": json.dumps(arguments)}}
 
 # %% ../../nbs/agents/messages.ipynb #834dc13d
-def as_events(said: Said, turn: int, tools: Sequence[Any]) -> Iterator[Any]:
+def as_events(said: TextReply, turn: int, tools: Sequence[Any]) -> Iterator[Any]:
     "What a Strands model streams for a reply."
     yield {"messageStart": {"role": "assistant"}}
     blocks = list(_blocks(said, turn, tools))

@@ -13,23 +13,23 @@ from contextlib import closing
 from functools import lru_cache
 from typing import Any
 
-from ..core.config import Config, Endpoint
+from ..backends.client import Client
+from ..backends.hosted import HostedCompleter, HostedPlayer
+from ..config.schema import validate
+from ..config.training import Config, Endpoint
 from ..core.errors import InputError
 from ..core.records import Episode
-from ..core.schema import checked
 from ..core.seeds import derive_seed
 from ..envs.base import Split
 from ..envs.task import Task
-from ..memory.context import MEMORIES
-from ..rl.measures import measures
+from ..memory.base import MEMORIES
+from ..rl.episode_metrics import episode_metrics
 from ..rl.rollout import rollout
-from ..scale.endpoint import Client
-from ..scale.hosted import HostedPlayer, HostedSpeaker
 
 # %% ../../nbs/agents/rllm.ipynb #b77b3c81
 @lru_cache(maxsize=16)
 def _task(tag: str, settings: str) -> tuple[Task, Config]:
-    config = checked(Config, json.loads(settings))
+    config = validate(Config, json.loads(settings))
     return Task(tag, config.custom_envs.get(tag), config.agent_proxy), config
 
 
@@ -52,7 +52,7 @@ def _play(row: Mapping[str, Any], given: Any) -> Episode:
     usual = limits.val_kwargs.temperature if given.is_validation else limits.temperature
     with closing(Client(endpoint, "RLLM_API_KEY")) as client, closing(MEMORIES[config.memory](config)) as memory:
         temperature = given.sampling_params.get("temperature", usual)
-        memory.speaker = speaker = HostedSpeaker(client, given.model, temperature, limits.response_length)
+        memory.speaker = speaker = HostedCompleter(client, given.model, temperature, limits.response_length)
         speaker.in_training = not given.is_validation
         player, seed = HostedPlayer(speaker, config, memory), derive_seed(config.seed, given.session_uid)
         return rollout(player, task, [int(row["clagent_problem"])], 1, seed, config.es_manager.format_penalty)[0]
@@ -66,7 +66,7 @@ class Rollout:
     def run(self, task: Any, config: Any) -> Any:
         types, row = importlib.import_module("rllm.types"), getattr(task, "metadata", task)
         episode = _play(row, config)
-        outcome = {"reward": episode.reward, "success": episode.success, "measures": measures([episode])}
+        outcome = {"reward": episode.reward, "success": episode.success, "measures": episode_metrics([episode])}
         artifacts = {"answer": episode.turns[-1].reply, "clagent": outcome}
         return types.Episode(task=row, trajectories=[types.Trajectory(name=self.name)], artifacts=artifacts)
 

@@ -9,11 +9,11 @@ __all__ = ['METHODS', 'BaseCLMethod', 'register_cl_method', 'make_method']
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from ..core.config import Method
-from ..core.errors import unknown
+from ..config.schema import Settings, validate
+from ..config.training import Method
+from ..core.errors import unknown_name_error
 from ..core.records import Episode
 from ..core.registry import Registry, registering
-from ..core.schema import Settings, checked
 
 if TYPE_CHECKING:  # checking a configuration should not wait for PyTorch
     from torch import Tensor
@@ -95,10 +95,10 @@ def make_method(config: Method) -> BaseCLMethod:
     owners = {key: schema for schema in [*schemas, cls.schema] for key in schema.model_fields}
     for key in given:
         if key not in owners:
-            raise unknown("key", f"{_SECTION}.{key}", [f"{_SECTION}.{known}" for known in ["name", *owners]])
+            raise unknown_name_error("key", f"{_SECTION}.{key}", [f"{_SECTION}.{known}" for known in ["name", *owners]])
 
     def settings(schema: type[Settings]) -> dict[str, Any]:
-        return checked(
+        return validate(
             schema, {key: value for key, value in given.items() if owners[key] is schema}, _SECTION
         ).model_dump()
 

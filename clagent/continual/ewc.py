@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field
 
 from .base import register_cl_method
-from .store import StoreSettings, StoringMethod
+from .sample_store import StoreSettings, StoringMethod
 from ..core.records import Sample
 
 if TYPE_CHECKING:
@@ -23,12 +23,14 @@ if TYPE_CHECKING:
 def _fisher(policy: "Policy", samples: list[Sample]) -> dict[str, "Tensor"]:
     import torch
 
-    from clagent.rl.scoring import forward
+    from clagent.rl.logprobs import forward
 
     weights = policy.adapters.trainable()
     totals = {key: torch.zeros_like(weight) for key, weight in weights.items()}
     for sample in samples:
-        gradients = torch.autograd.grad(forward(policy, [sample]).scores()[0].sum(), list(weights.values()))
+        gradients = torch.autograd.grad(
+            forward(policy, [sample]).logprobs_and_entropy()[0].sum(), list(weights.values())
+        )
         for total, gradient in zip(totals.values(), gradients, strict=True):
             total.addcmul_(gradient, gradient)
     mean = torch.cat([total.flatten() for total in totals.values()]).mean().clamp(min=1e-30)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field
 
 from .base import register_cl_method
-from .store import StoreSettings, StoringMethod
+from .sample_store import StoreSettings, StoringMethod
 from ..core.records import Episode, Sample
 
 if TYPE_CHECKING:
@@ -29,12 +29,12 @@ def _read_inputs(
     import torch
 
     from clagent.policy.tree import PrefixTree
-    from clagent.rl import scoring
+    from clagent.rl import logprobs as scoring
 
     tree = PrefixTree()
     for sample in reversed(samples):
         if len(tree) < tokens:
-            tree.add(scoring.inputs(sample))
+            tree.add(scoring.input_tokens(sample))
 
     def hook(name: str) -> Callable[[Any, tuple["Tensor", ...]], None]:
         return lambda _, inputs: read(name, torch.nn.functional.normalize(inputs[0].flatten(0, -2).float()))
@@ -74,7 +74,7 @@ class _InfLoRA(StoringMethod):
     def consolidate(self, samples: list[Sample]) -> None:
         _read_inputs(self.policy, samples, self.config["basis_tokens"], self._protect)
         self.adapters.add()
-        self.adapters.use(self.adapters.names, sides=["lora_B"])
+        self.adapters.set_trainable(self.adapters.names, sides=["lora_B"])
         self.aimed = False
 
     def _protect(self, name: str, inputs: "Tensor") -> None:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
+from ..config.schema import Settings
 from .base import BaseCLMethod, register_cl_method
-from ..core.schema import Settings
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field
 
 from .base import register_cl_method
-from .store import StoreSettings, StoringMethod, sample_from
+from .sample_store import StoreSettings, StoringMethod, sample_from
 from ..core.records import Sample
 from ..core.seeds import derive_seed
 
@@ -57,7 +57,7 @@ class _Rehearsal(StoringMethod):
     def consolidate(self, samples: list[Sample]) -> None:
         import torch
 
-        from clagent.rl.scoring import forward, micro_batches
+        from clagent.rl.logprobs import forward, micro_batches
 
         renewed = {sample.prompt for sample in samples}  # of a task that has come round again
         self.stored = [entry for entry in self.stored if entry[0].prompt not in renewed]
@@ -69,7 +69,7 @@ class _Rehearsal(StoringMethod):
             self.stored += [(sample, list(islice(targets, len(sample.decisions)))) for sample in own]
 
     def penalty(self) -> dict[str, "Tensor"]:
-        from clagent.rl.scoring import forward
+        from clagent.rl.logprobs import forward
 
         if not self.stored:
             return {}

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from ..core.config import Config
-from ..core.errors import InputError, unknown
+from ..config.training import Config
+from ..core.errors import InputError, unknown_name_error
 from ..envs.registry import ENVS
 from ..rl.phase import Phase
 
@@ -30,7 +30,7 @@ def check_tags(key: str, tags: Iterable[str], config: Config) -> None:
     "Refuse a misspelt tag in the setting `key`, which gives its values by tag."
     known = {"default", *config.tasks, *config.custom_envs, *ENVS.names()}
     if stray := [tag for tag in tags if tag not in known]:
-        raise unknown(f"{key} tag", stray[0], known)
+        raise unknown_name_error(f"{key} tag", stray[0], known)
 
 
 def _lengths(tags: list[str], config: Config) -> list[int]:

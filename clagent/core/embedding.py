@@ -18,8 +18,8 @@ import numpy as np
 from huggingface_hub import try_to_load_from_cache
 from numpy.typing import NDArray
 
-from .errors import InputError, require
-from .hub import downloaded, no_progress_bar
+from .errors import InputError
+from .optional import downloaded, no_progress_bar, require
 
 # %% ../../nbs/core/embedding.ipynb #69da9754
 _ENCODER = "model.safetensors", "tokenizer.json", "tokenizer_config.json"

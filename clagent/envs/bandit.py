@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ..core.schema import Settings
+from ..config.schema import Settings
 from ..core.seeds import derive_seed
 from .base import Env
 from .registry import register_env

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from pydantic import Field, field_validator
 
+from ..config.schema import Settings
 from ..core.errors import InputError
-from ..core.schema import Settings
 from ..core.seeds import derive_seed
 from clagent.envs.grid import (
     MINI_MOVES,

@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
-from ..core.cache import file_version
+from ..config.schema import Settings
 from ..core.errors import InputError
-from ..core.schema import Settings
 from .base import Env, Split
 from .registry import register_env
 from .splits import assign_splits
+from ..files.cache import file_version
 
 if TYPE_CHECKING:
-    from clagent.rdf.questions import Question
-    from clagent.rdf.static import StaticGraph
+    from clagent.rdf.graph import StaticGraph
+    from clagent.rdf.questions import GraphQuestion
 
 # %% ../../nbs/envs/graph_walk.ipynb #197e230f
 WALK_INSTRUCTION = "Follow relations of the graph, from the question's topic to its answer."
@@ -45,7 +45,7 @@ class _Settings(Settings):
     test_path: str | None = None
 
 
-def _built_in(graph: "StaticGraph", hops: int) -> list["Question"]:
+def _built_in(graph: "StaticGraph", hops: int) -> list["GraphQuestion"]:
     from clagent.rdf.questions import geography_questions
 
     if graph.source != "geography":
@@ -54,7 +54,9 @@ def _built_in(graph: "StaticGraph", hops: int) -> list["Question"]:
 
 
 @lru_cache(maxsize=8)
-def _problems(settings: _Settings, graph: "StaticGraph", *_versions: object) -> list[tuple["Question", Split | None]]:
+def _problems(
+    settings: _Settings, graph: "StaticGraph", *_versions: object
+) -> list[tuple["GraphQuestion", Split | None]]:
     from clagent.rdf.linking import link
     from clagent.rdf.questions import read_questions
 
@@ -62,7 +64,7 @@ def _problems(settings: _Settings, graph: "StaticGraph", *_versions: object) -> 
     tests = {question.text: question for question in (read_questions(settings.test_path) if settings.test_path else [])}
     own = [question for question in own if question.text not in tests]
     splits = assign_splits([question.text for question in own], list(tests))
-    found: list[tuple[Question, Split | None]] = [
+    found: list[tuple[GraphQuestion, Split | None]] = [
         *zip(own, splits, strict=True),
         *((one, "test") for one in tests.values()),
     ]
@@ -81,7 +83,7 @@ class _GraphWalk(Env):
     instruction = WALK_INSTRUCTION
 
     def __init__(self, config: _Settings) -> None:
-        from clagent.rdf.static import open_graph
+        from clagent.rdf.graph import open_graph
 
         super().__init__(config)
         self._graph = open_graph(config.graph)
@@ -100,10 +102,10 @@ class _GraphWalk(Env):
 
     def reset(self, seed: int | None = None) -> tuple[str, dict[str, Any]]:
         from clagent.rdf.linking import link
-        from clagent.rdf.trail import Trail
+        from clagent.rdf.paths import Walk
 
         self._question = self._problems[(self.rng.randrange(2**31) if seed is None else seed) % len(self._problems)][0]
-        self._trail = Trail(self._graph, link(self._graph, self._question.text).topics)
+        self._trail = Walk(self._graph, link(self._graph, self._question.text).topics)
         self._options = self._trail.steps()
         return self.render(), {}
 
@@ -126,9 +128,9 @@ class _GraphWalk(Env):
         return f"Reached: {', '.join(self._trail.names()[:5]) or 'nothing'}", f1, True, info
 
     def solve(self) -> list[str] | None:
-        from clagent.rdf.trail import way_on
+        from clagent.rdf.paths import remaining_steps
 
-        steps = way_on(self._trail, self.config.hops, self._question.answers)
+        steps = remaining_steps(self._trail, self.config.hops, self._question.answers)
         return None if steps is None else list(map(in_words, steps))
 
     def render(self) -> str:

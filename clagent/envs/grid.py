@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from pydantic import Field
 
-from ..core.schema import Settings
+from ..config.schema import Settings
 from ..core.seeds import derive_seed
 from .base import Env
 

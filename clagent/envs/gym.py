@@ -12,8 +12,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from ..core.errors import InputError, RunError, require
-from ..core.schema import Settings
+from ..config.schema import Settings
+from ..core.errors import InputError, RunError
+from ..core.optional import require
 from .base import Env, as_flag
 from .registry import register_env
 

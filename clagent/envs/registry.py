@@ -17,9 +17,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, create_model
 
+from ..config.schema import validate
 from ..core.errors import InputError
 from ..core.registry import Registry, registering
-from ..core.schema import checked
 from .base import Env
 
 # %% ../../nbs/envs/registry.ipynb #7f4c3a05
@@ -64,7 +64,7 @@ def _keywords(cls: type[Env], settings: Mapping[str, Any], tag: str) -> dict[str
     }
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
     rules = ConfigDict(extra="allow" if open_ended else "forbid", arbitrary_types_allowed=True)
-    values = dict(checked(create_model(cls.__name__, __config__=rules, **fields), settings, tag))
+    values = dict(validate(create_model(cls.__name__, __config__=rules, **fields), settings, tag))
     return {key: values[key] for key in settings}
 
 
@@ -78,7 +78,7 @@ def constructor(cls: type[Env], settings: Mapping[str, Any], tag: str) -> Callab
     annotation = typing.get_type_hints(cls.__init__).get(first.name, Any)
     for schema in annotation, *typing.get_args(annotation):
         if dataclasses.is_dataclass(schema) or _is_model(schema):
-            return partial(cls, checked(typing.cast(type, schema), settings, tag))
+            return partial(cls, validate(typing.cast(type, schema), settings, tag))
     plain = not isinstance(annotation, type) or annotation.__module__ in ("builtins", "typing", "collections.abc")
     names = [other.name for other in others if other and other.kind not in (other.VAR_POSITIONAL, other.VAR_KEYWORD)]
     if (plain or first.name in settings) and _takes_keywords(first, annotation, settings, alone=not names):

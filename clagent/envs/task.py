@@ -15,8 +15,8 @@ from functools import partial
 from itertools import count, islice
 from typing import Literal
 
-from ..core.config import AgentProxy, Config, CustomEnv
-from ..core.errors import ClagentWarning, InputError, unknown
+from ..config.training import AgentProxy, Config, CustomEnv
+from ..core.errors import ClagentWarning, InputError, unknown_name_error
 from ..core.seeds import derive_seed
 from .base import Env, Split
 from .registry import ENVS, env_factory, is_table
@@ -200,7 +200,7 @@ def make_tasks(config: Config) -> dict[str, Task]:
             env_factory(custom.env_type or tag, **custom.env_config)
     for tag in tags:
         if tag not in config.custom_envs and tag not in ENVS.names() and not is_table(tag):
-            raise unknown("environment tag", tag, [*ENVS.names(), *config.custom_envs])
+            raise unknown_name_error("environment tag", tag, [*ENVS.names(), *config.custom_envs])
     tasks = {tag: Task(tag, config.custom_envs.get(tag), config.agent_proxy) for tag in tags}
     _withhold_tests(tasks, config)
     return tasks

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from itertools import product
 
 from .grid import MOVES, Cell, distance, moved
-from .sokoban_rules import Level, pushes, shortest_solution
+from .sokoban.rules import Level, pushes, shortest_solution
 
 # %% ../../nbs/envs/thoughts.ipynb #8bd64d8b
 def _digits(cell: Cell) -> str:

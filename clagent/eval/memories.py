@@ -12,14 +12,14 @@ from typing import Any, cast
 from matplotlib.figure import Figure
 from pandas import DataFrame
 
-from ..core.config import Config, CustomEnv
+from ..config.training import Config, CustomEnv
 from ..core.records import Sampler
 from ..envs.task import Task
 from .figures import InlineFigure, plain_label
 from ..policy.chat import Chat
 from ..policy.model import load_tokenizer
 from ..rl.demonstrations import Solver
-from ..rl.measures import measures
+from ..rl.episode_metrics import episode_metrics
 from ..rl.player import ModelPlayer
 from ..rl.rollout import rollout
 from ..rl.teacher import Teacher
@@ -34,7 +34,7 @@ def solver_measures(config: Config, settings: Mapping[str, Any], problems: int) 
     values["mem1"]["state_tokens"] = 512
     task, no_sampler = Task("SearchQA", CustomEnv(env_config=dict(settings))), cast(Sampler, None)
     teacher = Teacher(ModelPlayer(no_sampler, chat, Config(**values), free=True, temperature=1.0), Solver())
-    return measures(rollout(teacher, task, task.problems("test", problems), 1, 0))
+    return episode_metrics(rollout(teacher, task, task.problems("test", problems), 1, 0))
 
 # %% ../../nbs/eval/memories.ipynb #50b03b12
 _PANELS = {

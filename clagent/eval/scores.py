@@ -12,14 +12,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from statistics import fmean
 
-from ..core.config import EvalBatch
+from ..config.training import EvalBatch
 from ..core.records import Episode, by_group
 from ..core.seeds import derive_seed
 from ..envs.base import Split
 from ..envs.task import Task
-from ..rl.game import Game
-from ..rl.measures import measures
-from ..rl.rollout import Move, Player, rollout
+from ..rl.episode_metrics import episode_metrics
+from ..rl.rollout import Move, Player, RunningEpisode, rollout
 
 # %% ../../nbs/eval/scores.ipynb #87ecd04f
 def wilson(share: float, n: int, z: float = 1.959964) -> tuple[float, float]:
@@ -43,7 +42,7 @@ class Score:
 
     @property
     def measures(self) -> dict[str, float]:
-        return measures(self.episodes)
+        return episode_metrics(self.episodes)
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -55,7 +54,7 @@ def evaluate(player: Player, task: Task, split: Split, size: EvalBatch, format_p
     return Score(rollout(player, task, problems, size.group_size, derive_seed(split), format_penalty))
 
 # %% ../../nbs/eval/scores.ipynb #8158b594
-def _at_random(game: Game) -> str | None:
+def _at_random(game: RunningEpisode) -> str | None:
     actions = game.env.actions()
     return (
         actions[derive_seed(game.seed, "random", game.actions_left, len(game.episode.turns)) % len(actions)]
@@ -64,17 +63,17 @@ def _at_random(game: Game) -> str | None:
     )
 
 
-def _by_rule(game: Game) -> str | None:
+def _by_rule(game: RunningEpisode) -> str | None:
     return game.env.heuristic()
 
 
-def _baseline(pick: Callable[[Game], str | None], task: Task, problems: int) -> float | None:
-    def actions(game: Game) -> Iterator[str]:  # lazily, so that each is picked in the state it is played in
+def _baseline(pick: Callable[[RunningEpisode], str | None], task: Task, problems: int) -> float | None:
+    def actions(game: RunningEpisode) -> Iterator[str]:  # lazily, so that each is picked in the state it is played in
         for _ in range(task.per_turn):
             if (action := pick(game)) is not None:
                 yield action
 
-    first = Game(task, task.problems("test", problems)[0], 0, 0)
+    first = RunningEpisode(task, task.problems("test", problems)[0], 0, 0)
     with closing(first.env):
         first.start()
         if pick(first) is None:

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..core.config import Config
+from ..config.training import Config
 from ..core.records import Episode, Turn
-from .context import MEMORIES, Memory, register_memory
+from .base import MEMORIES, Memory, register_memory
 
 # %% ../../nbs/memory/combined.ipynb #474d71f0
 @register_memory("replay+graph")

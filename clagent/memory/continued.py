@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import InputError
-from ..core.records import Conversation, Episode, Message, Said, Turn
-from .context import Memory
-from .journal import Journal, read_journal
+from ..core.records import Conversation, Episode, Message, TextReply, Turn
+from ..files.journal import Journal, read_journal
+from .base import Memory
 
 # %% ../../nbs/memory/continued.ipynb #a842a755
 def _as_record(episode: Episode) -> dict[str, Any]:
@@ -55,9 +55,9 @@ class Continued(Memory):
         "Make `change`, and note in it what the model said."
         said_before = iter(list(change["said"]))
 
-        def speak(messages: Sequence[Message], *arguments: Any, **options: Any) -> Said:
+        def speak(messages: Sequence[Message], *arguments: Any, **options: Any) -> TextReply:
             if (text := next(said_before, None)) is not None:
-                return Said(text, 0, 0)
+                return TextReply(text, 0, 0)
             said = self.speaker(messages, *arguments, **options)
             change["said"].append(said.text)
             return said

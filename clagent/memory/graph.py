@@ -14,10 +14,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..core.config import Config
+from ..config.training import Config
 from ..core.records import Episode, Turn
-from .context import MEMORIES, Memory, note, register_memory
-from .facts import Fact, Facts, Triple
+from .base import MEMORIES, Memory, note, register_memory
+from .facts import Fact, FactStore, Triple
 
 # %% ../../nbs/memory/graph.ipynb #cbdc5d30
 _WON_BY, _PART_CHARS = "won by", 500
@@ -41,7 +41,7 @@ def _triples(episode: Episode) -> Iterator[Triple]:
             yield _short(turn.observation), _WON_BY if episode.task else "answered by", _short(", ".join(turn.actions))
 
 # %% ../../nbs/memory/graph.ipynb #f29e0438
-def _learn(facts: Facts, episodes: Sequence[Episode]) -> None:
+def _learn(facts: FactStore, episodes: Sequence[Episode]) -> None:
     best_first = sorted(episodes, key=lambda episode: -episode.reward)
     found, decided = Counter((own.task, triple) for own in best_first for triple in _triples(own)), set[str]()
     for (task, triple), _ in found.most_common():
@@ -59,7 +59,7 @@ def _words(text: str) -> list[str]:
 
 # %% ../../nbs/memory/graph.ipynb #74692e7a
 class _Search:
-    def __init__(self, facts: Facts) -> None:
+    def __init__(self, facts: FactStore) -> None:
         self.facts, self._version, self._holders = facts, -1, dict[str, list[Triple]]()
 
     def _scores(self, text: str) -> dict[Triple, float]:
@@ -92,7 +92,7 @@ class _Graph(Memory):
 
     @property
     def _search(self) -> _Search:
-        self._opened = self._opened or _Search(Facts(self.config.graph, self.folder))
+        self._opened = self._opened or _Search(FactStore(self.config.graph, self.folder))
         return self._opened
 
     def recall(self, past: Sequence[Turn], observation: str) -> Sequence[Turn]:

@@ -12,11 +12,12 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..core.config import Config
-from ..core.errors import ClagentWarning, ContextFull, InputError, check_installed
+from ..config.training import Config
+from ..core.errors import ClagentWarning, ContextFull, InputError
+from ..core.optional import check_installed
 from ..core.records import Episode, Turn
-from .context import MEMORIES, Memory, note, register_memory
-from .mem0_journal import Remembered
+from .base import MEMORIES, Memory, note, register_memory
+from .mem0_journal import JournalledMem0
 from .mem0_store import own_sections
 
 # %% ../../nbs/memory/mem0.ipynb #ba1ac811
@@ -56,11 +57,11 @@ class _Mem0(Memory):
         self._settings, self._context = config.mem0, MEMORIES[config.mem0.context](config)
         check_installed("mem0", "mem0")
         own_sections(self._settings)
-        self._kept: Remembered | None = None
+        self._kept: JournalledMem0 | None = None
         self._lock = threading.RLock()
 
-    def _open(self, records: list[dict[str, Any]] | None = None) -> Remembered:
-        self._kept = self._kept or Remembered(self._settings, self.folder, self._extract, records)
+    def _open(self, records: list[dict[str, Any]] | None = None) -> JournalledMem0:
+        self._kept = self._kept or JournalledMem0(self._settings, self.folder, self._extract, records)
         return self._kept
 
     def _extract(self, messages: list[dict[str, str]], **_: Any) -> str:

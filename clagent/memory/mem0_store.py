@@ -19,11 +19,11 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from ..core.agent_config import Mem0
+from ..config.agents import Mem0
+from ..config.yaml import read_yaml
 from ..core.embedding import loading_options
-from ..core.errors import InputError, RunError, require, unknown
-from ..core.hub import no_progress_bar
-from ..core.yaml import read_yaml
+from ..core.errors import InputError, RunError, unknown_name_error
+from ..core.optional import no_progress_bar, require
 
 # %% ../../nbs/memory/mem0_store.ipynb #8173e5d7
 _SECTIONS = "vector_store", "llm", "embedder", "reranker", "history_db_path", "version", "custom_instructions"
@@ -33,7 +33,7 @@ def own_sections(settings: Mem0) -> dict[str, Any]:
     "The user's configuration of mem0."
     sections = read_yaml(settings.config) if settings.config else {}
     if stray := [name for name in sections if name not in _SECTIONS]:
-        raise unknown(f"section of {settings.config}", str(stray[0]), _SECTIONS)
+        raise unknown_name_error(f"section of {settings.config}", str(stray[0]), _SECTIONS)
     if "trust_remote_code" in repr(sections):
         raise InputError(f"{settings.config} sets trust_remote_code. clagent runs no code that comes with a model.")
     return sections

@@ -10,10 +10,10 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ..core.config import Config
+from ..config.training import Config
 from ..core.errors import ContextFull, InputError
 from ..core.records import Conversation, Message, Turn
-from .context import Memory, register_memory
+from .base import Memory, register_memory
 
 # %% ../../nbs/memory/mem1.ipynb #3c87e1be
 def _cut(state: str, limit: int) -> str:

@@ -17,12 +17,12 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from ..core.config import Config
+from ..config.training import Config
 from ..core.errors import InputError
 from ..core.records import Episode, Turn
 from ..core.seeds import derive_seed
-from .context import MEMORIES, Memory, register_memory
-from .journal import Journal
+from ..files.journal import Journal
+from .base import MEMORIES, Memory, register_memory
 
 # %% ../../nbs/memory/replay.ipynb #2be9d950
 @lru_cache(maxsize=4096)

@@ -18,21 +18,20 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ..core.config import Config, Lora, System
+from ..config.training import Config, Lora, System
 from ..core.errors import ClagentWarning, InputError
-from ..core.hub import downloaded, no_progress_bar
+from ..core.optional import downloaded, no_progress_bar
 from .adapters import Adapters
 from .attention import TREE_ATTENTION, padded_states, tree_states
-from .cache import TreeCache
 from .chat import Chat
+from .frozen_trunk import Trunk
 from .head import logits
-from .heap import keep_freed_memory
-from .products import use_onednn
-from .relay import Relay
-from .source import read_template
-from .thrift import checkpoint_blocks
+from .kv_cache import TreeCache
+from .memory_saving import checkpoint_blocks, keep_freed_memory
+from .model_files import read_template
+from .onednn import use_onednn
+from .shared_prefix import SharedPrefix
 from .tree import PrefixTree
-from .trunk import Trunk
 
 # %% ../../nbs/policy/model.ipynb #24f26643
 def _device(system: System) -> torch.device:
@@ -55,7 +54,7 @@ def _agree(first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
     return bool((first.float() - second.float()).norm() <= tolerance * second.float().norm())
 
 
-def _obstacle(model: Any) -> str | None:
+def _tree_attention_blocker(model: Any) -> str | None:
     "Why `model` cannot run on a tree. If it can, it is left set up to."
     config = model.config.get_text_config()
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * bool(getattr(config, "sliding_window", 0))
@@ -107,16 +106,16 @@ class Policy:
     def __init__(self, model: Any, tokenizer: Any, lora: Lora, seed: int = 0) -> None:
         self.model = model.eval().requires_grad_(False)
         _check_head(model)
-        obstacle = _obstacle(model)
+        obstacle = _tree_attention_blocker(model)
         if obstacle:
             notice = f"{type(model).__name__} gets plain batches, which are slower, because {obstacle}."
             warnings.warn(notice, ClagentWarning, stacklevel=2)
-        self.takes_trees = obstacle is None
+        self.supports_tree_attention = obstacle is None
         self.chat = chat_of(model, tokenizer)
         self.adapters = Adapters(model, lora, seed)
         self.adapters.add()
         with torch.no_grad():
-            self.trunk = _trunk(model, next(iter(self.adapters.layers))) if self.takes_trees else None
+            self.trunk = _trunk(model, next(iter(self.adapters.layers))) if self.supports_tree_attention else None
         self._sampled: TreeCache | None = None
 
     @contextmanager
@@ -128,15 +127,15 @@ class Policy:
         finally:
             self._sampled = None
 
-    def sampling_is_over(self) -> None:
+    def release_sampler_cache(self) -> None:
         "The adapters are about to change, so the update can have the memory of the sampler's cache."
         if self._sampled:
-            self._sampled.spare()
+            self._sampled.free_keys_values()
             self.adapters.version += 1  # so that the sampler clears it, even if no step follows
 
-    def states(self, tree: PrefixTree, relay: Relay | None = None) -> Tensor:
+    def states(self, tree: PrefixTree, relay: SharedPrefix | None = None) -> Tensor:
         "The last hidden state of every node."
-        if not self.takes_trees:
+        if not self.supports_tree_attention:
             return padded_states(self.model, tree)
         below, first = self._sampled.trunk_outputs(tree) if self._sampled else None, relay.skipped if relay else 0
         with self.trunk.replaced(below[first:]) if self.trunk and below is not None else nullcontext():

@@ -14,10 +14,10 @@ import torch
 
 from ..core.errors import InputError
 from ..core.records import Request, Sample, Tokens
-from .cache import PlainCache, TreeCache
-from .drawing import Reply, draw
+from .decoding import Reply, draw
 from .head import log_distribution
-from .merging import merged
+from .kv_cache import PlainCache, TreeCache
+from .merged_lora import merged_adapters
 from .model import Policy
 from .tree import pack
 
@@ -48,11 +48,11 @@ class LocalSampler:
 
     def __init__(self, policy: Policy, cache_mb: int | None = None, chunk: int = 1024) -> None:
         self.policy, self._version = policy, policy.adapters.version
-        kind = TreeCache if policy.takes_trees else PlainCache
+        kind = TreeCache if policy.supports_tree_attention else PlainCache
         self.cache = kind(policy.model, _capacity(policy, cache_mb), chunk, policy.trunk)
         self._greedy: dict[Request, Sample] = {}
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         self.cache.clear()
         self._greedy.clear()
 
@@ -60,7 +60,7 @@ class LocalSampler:
     def sample(self, requests: Sequence[Request]) -> list[Sample]:
         if self._version != self.policy.adapters.version:
             self._version = self.policy.adapters.version
-            self.forget()
+            self.clear_cache()
         requests = [request if request.temperature else replace(request, seed=0) for request in requests]
         known = {request: self._greedy[request] for request in requests if request in self._greedy}
         new = [request for request in dict.fromkeys(requests) if request not in known]
@@ -73,7 +73,7 @@ class LocalSampler:
         replies = [Reply(request, self.policy.chat) for request in requests]
         waiting = [reply for reply in replies if not reply.done]
         prompts, lengths = [reply.request.prompt for reply in waiting], [_longest(reply.request) for reply in waiting]
-        if not self.policy.takes_trees:  # a plain batch shares nothing
+        if not self.policy.supports_tree_attention:  # a plain batch shares nothing
             lengths = [length + len(prompt) for length, prompt in zip(lengths, prompts, strict=True)]
         for wave in pack(prompts, self.cache.capacity, lengths):
             self._complete([waiting[index] for index in wave])
@@ -91,7 +91,9 @@ class LocalSampler:
             self.cache.clear()
             if not self._place(replies):
                 raise InputError("One reply does not fit the cache. Raise actor_rollout_ref.rollout.kv_cache_mb.")
-        with merged(self.policy.adapters, self.cache.waiting + sum(_longest(reply.request) for reply in replies)):
+        with merged_adapters(
+            self.policy.adapters, self.cache.waiting + sum(_longest(reply.request) for reply in replies)
+        ):
             self._write(replies)
 
     def _write(self, replies: list[Reply]) -> None:

@@ -8,8 +8,8 @@ __all__ = ['sparql_condition']
 # %% ../../nbs/rdf/blank_nodes.ipynb #735b1fda
 from collections.abc import Sequence
 
+from .graph import StaticGraph
 from .names import Node, folded, ox
-from .static import StaticGraph
 
 # %% ../../nbs/rdf/blank_nodes.ipynb #ed10994d
 _Fact = tuple[str, str]

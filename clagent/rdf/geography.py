@@ -10,7 +10,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
 
-from ..core.errors import require
+from ..core.optional import require
 from .names import RDFS, RELATION, Node, ox
 
 # %% ../../nbs/rdf/geography.ipynb #b3c9c1f0

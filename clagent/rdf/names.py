@@ -16,7 +16,7 @@ from urllib.parse import unquote
 
 import regex
 
-from ..core.errors import require
+from ..core.optional import require
 
 ox: Any = require("pyoxigraph", "graph")
 

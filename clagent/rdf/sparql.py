@@ -13,8 +13,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from ..core.worker import Worker
+from .graph import StaticGraph, open_graph
 from .names import ENTITY, RDFS, RELATION, local_name, ox
-from .static import StaticGraph, open_graph
 from .terms import BASE
 
 # %% ../../nbs/rdf/sparql.ipynb #b68b75bc

@@ -9,9 +9,9 @@ __all__ = ['ValueHead']
 import torch
 from torch import Tensor, nn
 
-from ..core.config import Critic, Optim
+from ..config.training import Critic, Optim
 from ..core.seeds import derive_seed
-from .losses import value_loss
+from .loss import value_loss
 from .optimiser import Optimiser
 
 # %% ../../nbs/rl/critic.ipynb #3bd57059

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 from ..core.errors import InputError
 from ..core.seeds import derive_seed
-from ..core.tables import Table, read_table
 from ..envs.task import Task
-from .game import Game
+from ..files.tables import Table, read_table
+from .rollout import RunningEpisode
 
 # %% ../../nbs/rl/demonstrations.ipynb #98a0aab7
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Solver:
     def problems(self, task: Task, seed: int, count: int) -> list[int]:
         return task.draw(seed, count)
 
-    def __call__(self, game: Game) -> Demonstration | None:
+    def __call__(self, game: RunningEpisode) -> Demonstration | None:
         plans = list(game.env.best_plans(min(game.task.per_turn, game.actions_left)))
         random.Random(derive_seed(game.seed, "plan", len(game.episode.turns))).shuffle(plans)
         return Demonstration(plans) if plans else None
@@ -70,7 +70,7 @@ class WonEpisodes:
     def problems(self, task: Task, seed: int, count: int) -> list[int]:
         return random.Random(seed).choices(list(self.episodes), k=count)
 
-    def __call__(self, game: Game) -> Demonstration | None:
+    def __call__(self, game: RunningEpisode) -> Demonstration | None:
         left = self.episodes[game.episode.problem][len(game.episode.turns) :]
         if not left or left[0].observation not in (None, game.observation):
             return None

@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from ..core.config import EsManager
+from ..config.training import EsManager
 from ..core.records import Episode, Turn
 from ..envs.task import Task
 

@@ -11,12 +11,12 @@ import random
 import re
 from collections.abc import Container, Sequence
 
-from ..core.config import Sft
+from ..config.training import Sft
 from ..core.errors import InputError, RunError
 from ..core.records import Conversation, Episode, Request, Turn
 from ..core.seeds import derive_seed
 from ..envs.task import Task
-from .advantages import Lesson
+from .advantages import TrainingExample
 from .demonstrations import Source, Transcript
 from .learner import LocalLearner
 from .player import ModelPlayer
@@ -53,7 +53,7 @@ def model_groups(sft: Sft) -> int:
 
 def demonstrate(
     player: PromptedPlayer, task: Task, source: Source, sft: Sft, seed: int, held_out: Container[str] = ()
-) -> tuple[list[Episode], list[Lesson]]:
+) -> tuple[list[Episode], list[TrainingExample]]:
     "One step's demonstrations of `task`."
     if isinstance(source, list):
         rows = random.Random(seed).sample(range(len(source)), min(sft.env_groups, len(source)))
@@ -74,7 +74,9 @@ def demonstrate(
     return episodes, [lesson for observation, lesson in taught if observation not in held_out]
 
 # %% ../../nbs/rl/imitation.ipynb #0a823334
-def imitate(learner: LocalLearner, lessons: Sequence[Lesson], sft: Sft, lr: float, seed: int) -> dict[str, float]:
+def imitate(
+    learner: LocalLearner, lessons: Sequence[TrainingExample], sft: Sft, lr: float, seed: int
+) -> dict[str, float]:
     turns = [lesson for lesson in lessons if lesson.sample.decisions]
     random.Random(derive_seed(seed, "shuffle")).shuffle(turns)
     count = math.ceil(len(turns) / (sft.mini_batch_size or len(turns) or 1))

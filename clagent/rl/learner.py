@@ -16,18 +16,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.config import Config
+from ..config.training import Config
 from ..core.errors import RunError
 from ..core.records import Sample
-from ..policy.merging import merged
+from ..policy.memory_saving import TokenBudget
+from ..policy.merged_lora import merged_adapters
 from ..policy.model import Policy
-from ..policy.thrift import Budget
 from ..policy.tree import distinct_tokens
-from .advantages import Floats, Lesson
+from .advantages import Floats, TrainingExample
 from .critic import ValueHead
-from .objective import Share, objective
+from .logprobs import ForwardPass, forward_micro_batches, input_tokens
+from .loss import MicroBatchResult, ppo_loss
 from .optimiser import Optimiser
-from .scoring import Forward, inputs, passes
 
 # %% ../../nbs/rl/learner.ipynb #437c38a0
 class _Reference:
@@ -107,7 +107,7 @@ class _Trained:
             self.critic.optimiser.load(parts["critic/optimizer"])
 
 # %% ../../nbs/rl/learner.ipynb #9b9fb3ed
-def _mini_batches(episodes: Sequence[Sequence[Lesson]], size: int | None) -> list[list[Lesson]]:
+def _mini_batches(episodes: Sequence[Sequence[TrainingExample]], size: int | None) -> list[list[TrainingExample]]:
     size = size or len(episodes) or 1
     batches = [list(chain(*episodes[start : start + size])) for start in range(0, len(episodes), size)]
     return [batch for batch in batches if any(lesson.sample.decisions for lesson in batch)]
@@ -121,23 +121,25 @@ class _Reading(_Trained):
 
     def __init__(self, policy: Policy, config: Config) -> None:
         super().__init__(policy, config)
-        self._budget = Budget(config.micro_batch_tokens)
+        self._budget = TokenBudget(config.micro_batch_tokens)
 
-    def _each(self, samples: Sequence[Sample], work: Callable[[list[int], Forward, float], _T]) -> list[_T]:
+    def _each(self, samples: Sequence[Sample], work: Callable[[list[int], ForwardPass, float], _T]) -> list[_T]:
         "What `work` gives for the indices and the pass of each micro-batch. It scales any gradient by the number."
 
         def attempt(tokens: int) -> list[_T]:
             self.optimiser.clear()
-            return [work(part, passed, 1.0) for part, passed in passes(self.policy, samples, tokens)]
+            return [work(part, passed, 1.0) for part, passed in forward_micro_batches(self.policy, samples, tokens)]
 
-        with merged(self.policy.adapters, distinct_tokens(inputs(sample) for sample in samples if sample.decisions)):
-            return self._budget.fit(attempt)
+        with merged_adapters(
+            self.policy.adapters, distinct_tokens(input_tokens(sample) for sample in samples if sample.decisions)
+        ):
+            return self._budget.retry_on_oom(attempt)
 
     @torch.no_grad()
-    def _read(self, samples: Sequence[Sample], read: Callable[[Forward], Tensor]) -> list[Floats]:
+    def _read(self, samples: Sequence[Sample], read: Callable[[ForwardPass], Tensor]) -> list[Floats]:
         "What `read` finds at the decisions of each sample."
 
-        def work(part: list[int], passed: Forward, _: float) -> list[tuple[int, Floats]]:
+        def work(part: list[int], passed: ForwardPass, _: float) -> list[tuple[int, Floats]]:
             pieces = read(passed).cpu().double().split([len(samples[index].decisions) for index in part])
             return [(index, piece.numpy()) for index, piece in zip(part, pieces, strict=True)]
 
@@ -149,8 +151,8 @@ class _Reading(_Trained):
         critic = self.critic
         return self._read(samples, lambda passed: critic(passed.features())) if critic else []
 
-    def _scored(self, batch: list[Lesson]) -> Iterator[tuple[Lesson, Floats]]:
-        logprobs = self._read([lesson.sample for lesson in batch], lambda passed: passed.scores()[0])
+    def _scored(self, batch: list[TrainingExample]) -> Iterator[tuple[TrainingExample, Floats]]:
+        logprobs = self._read([lesson.sample for lesson in batch], lambda passed: passed.logprobs_and_entropy()[0])
         return zip(batch, logprobs, strict=True)
 
 # %% ../../nbs/rl/learner.ipynb #68aa0e28
@@ -161,13 +163,13 @@ class LocalLearner(_Reading):
         super().__init__(policy, config)
         self.penalty = penalty
 
-    def update(self, episodes: Sequence[Sequence[Lesson]], lr: float | None = None) -> dict[str, float]:
+    def update(self, episodes: Sequence[Sequence[TrainingExample]], lr: float | None = None) -> dict[str, float]:
         "Learn from one rollout, by default at the configured learning rate."
         return self.optimise(_mini_batches(episodes, self.config.ppo_mini_batch_size), lr or self._actor.optim.lr)
 
-    def optimise(self, batches: list[list[Lesson]], lr: float) -> dict[str, float]:
+    def optimise(self, batches: list[list[TrainingExample]], lr: float) -> dict[str, float]:
         "Take an optimiser step on each mini-batch, in each of PPO's epochs. Metrics are means over those steps."
-        self.policy.sampling_is_over()
+        self.policy.release_sampler_cache()
         self.optimiser.lr = lr
         if batches and batches[0][0].accepted is None:
             batches = self._ppo_epochs(batches)
@@ -176,7 +178,7 @@ class LocalLearner(_Reading):
         tokens = sum(step["perf/update_tokens"] for step in steps)
         return means | {"actor/lr": lr, "actor/updates": len(steps), "perf/update_tokens": tokens}
 
-    def _ppo_epochs(self, batches: list[list[Lesson]]) -> list[list[Lesson]]:
+    def _ppo_epochs(self, batches: list[list[TrainingExample]]) -> list[list[TrainingExample]]:
         "The mini-batches of all epochs, with the log-probabilities that have to be taken before the first."
         if self._actor.kl_loss_coef or self._actor.use_ref:
             with self.reference.active():
@@ -185,17 +187,17 @@ class LocalLearner(_Reading):
             batches = [[replace(one, before=own) for one, own in self._scored(batch)] for batch in batches]
         return batches * self._actor.ppo_epochs
 
-    def _step(self, lessons: list[Lesson]) -> dict[str, float]:
+    def _step(self, lessons: list[TrainingExample]) -> dict[str, float]:
         samples, count = [lesson.sample for lesson in lessons], sum(len(lesson.advantages) for lesson in lessons)
 
-        def work(part: list[int], passed: Forward, weight: float) -> Share:
-            loss, share = objective(passed, [lessons[index] for index in part], count, self.config)
+        def work(part: list[int], passed: ForwardPass, weight: float) -> MicroBatchResult:
+            loss, share = ppo_loss(passed, [lessons[index] for index in part], count, self.config)
             (weight * loss).backward()
             return share
 
         return self._descend(self._each(samples, work))
 
-    def _descend(self, shares: Sequence[Share]) -> dict[str, float]:
+    def _descend(self, shares: Sequence[MicroBatchResult]) -> dict[str, float]:
         "Take the optimiser step for which the `shares` have left their gradient."
         metrics = {key: sum(share.metrics[key] for share in shares) for key in shares[0].metrics}
         penalties = self.penalty()

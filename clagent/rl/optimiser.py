@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, get_total_norm
 
-from ..core.config import Optim
+from ..config.training import Optim
 from ..core.errors import RunError
 
 # %% ../../nbs/rl/optimiser.ipynb #cf92bba0
-def _pulls(penalty: Tensor, weights: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+def _penalty_gradients(penalty: Tensor, weights: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
     "Each weight that `penalty` depends on, with its pull."
     gradients = (
         torch.autograd.grad(penalty, weights, allow_unused=True) if penalty.requires_grad else [None] * len(weights)
@@ -27,7 +27,7 @@ def _pulls(penalty: Tensor, weights: list[Tensor]) -> list[tuple[Tensor, Tensor]
     return pulls
 
 # %% ../../nbs/rl/optimiser.ipynb #dbd0a32c
-def _scaled(pull: Tensor, state: dict[str, Tensor], betas: tuple[float, float]) -> Tensor:
+def _adam_penalty_update(pull: Tensor, state: dict[str, Tensor], betas: tuple[float, float]) -> Tensor:
     "The second term of the equation above. Adam has just taken the task's step."
     first, second = betas
     if "penalty_step" not in state:
@@ -66,7 +66,7 @@ class Optimiser:
     def step(self, penalty: Tensor | None = None) -> tuple[float, float]:
         "Take one step, and return the norms of the task's gradient and the penalty's."
         tensors = list(self.weights.values())
-        pulls = [] if penalty is None else _pulls(penalty, tensors)
+        pulls = [] if penalty is None else _penalty_gradients(penalty, tensors)
         task_norm = get_total_norm([weight.grad for weight in tensors if weight.grad is not None])
         penalty_norm = get_total_norm([pull for _, pull in pulls])
         if not (task_norm.isfinite() and penalty_norm.isfinite()):
@@ -83,7 +83,7 @@ class Optimiser:
         with torch.no_grad():
             for weight, pull in pulls:
                 if self.config.name == "adamw":
-                    pull = _scaled(pull, self._task.state[weight], self.config.betas)
+                    pull = _adam_penalty_update(pull, self._task.state[weight], self.config.betas)
                 weight.sub_(pull, alpha=self.lr)
         return float(task_norm), float(penalty_norm)
 

@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from ..core.config import Config
+from ..config.training import Config
 
 # %% ../../nbs/rl/phase.ipynb #2e5dde76
 @dataclass(frozen=True)

@@ -9,17 +9,16 @@ __all__ = ['ModelPlayer']
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..core.config import Config
+from ..config.training import Config
 from ..core.errors import InputError, RunError
-from ..core.records import Choices, Conversation, Episode, Request, Sample, Sampler, Tokens
+from ..core.records import ActionTrie, Conversation, Episode, Request, Sample, Sampler, Tokens
 from ..core.seeds import derive_seed
-from ..memory.context import MEMORIES, Memory
+from ..memory.base import MEMORIES, Memory
 from ..policy.chat import Chat
-from ..policy.replies import ANSWER_END, choice_tree, chosen_actions
-from ..policy.stateful import STATE_END, with_states
-from .game import Game
+from ..policy.replies import ANSWER_END, action_trie, chosen_actions
+from ..policy.thought_reply import THINK_END, sample_thought_then_action
 from .prompting import Prompting, ReplyForm
-from .rollout import Move
+from .rollout import Move, RunningEpisode
 
 # %% ../../nbs/rl/player.ipynb #df28261a
 @dataclass
@@ -39,7 +38,7 @@ class ModelPlayer:
         self._room = self._limits.max_model_len or self.chat.context_length
         self.prompting = Prompting(self._agent, self.memory or MEMORIES[self.config.memory](self.config), self.free)
 
-    def __call__(self, games: list[Game]) -> list[Move | None]:
+    def __call__(self, games: list[RunningEpisode]) -> list[Move | None]:
         conversations = {game: self.prompting.conversation(game) for game in games}
         asked = self.requests(conversations)
         replies = self._replies(list(asked.values()), self.prompting.form(games[0].task))
@@ -50,7 +49,7 @@ class ModelPlayer:
             moves[game] = Move(actions, conversations[game].message, reply, sample)
         return [moves.get(game) for game in games]
 
-    def requests(self, conversations: Mapping[Game, Conversation]) -> dict[Game, Request]:
+    def requests(self, conversations: Mapping[RunningEpisode, Conversation]) -> dict[RunningEpisode, Request]:
         "The request for the next turn of each game whose prompt fits."
         asked = {game: request for game in conversations if (request := self._request(game, conversations[game]))}
         if not asked and not (first := next(iter(conversations))).episode.turns:
@@ -74,21 +73,21 @@ class ModelPlayer:
         episode.overflow = True
         return None
 
-    def _request(self, game: Game, conversation: Conversation) -> Request | None:
+    def _request(self, game: RunningEpisode, conversation: Conversation) -> Request | None:
         form = self.prompting.form(game.task)
         choices = None if form.free else self._choices(game)
         length = self._limits.response_length if choices is None else choices.depth
-        thought = form.thought_tokens and form.thought_tokens + len(self.chat.encode(f"{STATE_END}<answer>"))
+        thought = form.thought_tokens and form.thought_tokens + len(self.chat.encode(f"{THINK_END}<answer>"))
         if (prompt := self.prompt(game.episode, conversation, form.prefill, thought + length)) is None:
             return None
         seed = derive_seed(game.seed, len(game.episode.turns))
         return Request(prompt, seed, self.temperature, length, ANSWER_END if form.tagged else None, choices, self.top_p)
 
-    def _choices(self, game: Game) -> Choices:
+    def _choices(self, game: RunningEpisode) -> ActionTrie:
         if not (actions := game.env.actions()):
             raise RunError(f"{game.task.tag} offers no action in an episode that is not over.")
         per_turn = min(game.task.per_turn, game.actions_left)
-        return choice_tree(self.chat, tuple(actions), per_turn, self._agent.action_sep)
+        return action_trie(self.chat, tuple(actions), per_turn, self._agent.action_sep)
 
     def _replies(self, requests: list[Request], form: ReplyForm) -> list[tuple[str, Sample, Sample]]:
         "For each request: the text of its reply, the part that is the action, and all that was sampled."
@@ -98,8 +97,8 @@ class ModelPlayer:
                 ((form.prefill or "") + decode(sample.tokens), sample, sample)
                 for sample in self.sampler.sample(requests)
             ]
-        found = with_states(self.sampler.sample, self.chat, requests, form.thought_tokens, opening)
+        found = sample_thought_then_action(self.sampler.sample, self.chat, requests, form.thought_tokens, opening)
         return [
-            (f"<think>{thought}{STATE_END}{opening}{decode(action.tokens)}", action, whole)
+            (f"<think>{thought}{THINK_END}{opening}{decode(action.tokens)}", action, whole)
             for thought, action, whole in found
         ]

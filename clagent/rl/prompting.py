@@ -10,16 +10,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from ..core.config import AgentProxy
+from ..config.training import AgentProxy
 from ..core.records import Conversation
 from ..envs.task import Task
-from ..memory.context import Memory
+from ..memory.base import Memory
 from ..policy.replies import ANSWER_END, format_note, opening_tag, parse_reply
-from .game import Game
-from .rollout import Move
+from .rollout import Move, RunningEpisode
 
 # %% ../../nbs/rl/prompting.ipynb #892e2dce
-def _message(game: Game, notes: bool) -> str:
+def _message(game: RunningEpisode, notes: bool) -> str:
     lines, turns = [game.observation], game.episode.turns
     if turns and not turns[-1].actions:
         lines.insert(0, "Your last reply held no valid action.")
@@ -65,7 +64,7 @@ class Prompting:
         thought_tokens = self.memory.state_tokens or (0 if free else self.agent.thought_tokens)
         return ReplyForm(free, tagged, bool(thought_tokens) or (tagged and self.agent.enable_think), thought_tokens)
 
-    def conversation(self, game: Game) -> Conversation:
+    def conversation(self, game: RunningEpisode) -> Conversation:
         turns, rules = game.episode.turns, game.task.instruction
         if own := game.env.conversation():
             if self.memory.state_tokens and own.past and turns:
@@ -78,7 +77,7 @@ class Prompting:
         task = (turns[0].message if turns else message) if game.env.states_task else ""
         return Conversation(instruction, turns, message, game.observation, task)
 
-    def actions(self, game: Game, reply: str) -> list[str]:
+    def actions(self, game: RunningEpisode, reply: str) -> list[str]:
         "Those of a free `reply`."
         action = reply.split("</think>", 1)[-1] if self.memory.state_tokens else reply
         if game.task.converses:
@@ -93,4 +92,4 @@ class PromptedPlayer(Protocol):
     @property
     def prompting(self) -> Prompting: ...
 
-    def __call__(self, games: list[Game]) -> Sequence[Move | None]: ...
+    def __call__(self, games: list[RunningEpisode]) -> Sequence[Move | None]: ...

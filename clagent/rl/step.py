@@ -11,19 +11,19 @@ from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 
-from ..core.config import Config
+from ..config.training import Config
 from ..core.records import Episode, by_group
 from ..core.seeds import derive_seed
 from ..envs.task import Task
-from .advantages import lessons, samples_of
+from .advantages import compute_advantages, samples_of
 from .demonstrations import Solver, Source
+from .episode_metrics import episode_metrics
 from .held_out import without_held_out
 from .imitation import demonstrate, imitate, model_groups
 from .learner import LocalLearner
-from .measures import measures
 from .phase import Phase
 from .prompting import PromptedPlayer
-from .rewards import most_telling, most_varied, turn_rewards
+from .rewards import filter_groups_by_variance, filter_prompts_by_advantage, normalise_rewards
 from .rollout import Player, rollout
 
 # %% ../../nbs/rl/step.ipynb #1bb50597
@@ -48,21 +48,21 @@ def _summary(episodes: Sequence[Episode]) -> dict[str, float]:
         "varied_groups": [np.ptp([episode.reward for episode in group]) > 1e-9 for group in peers],
     }
     means = {name: float(np.mean(np.array(column))) for name, column in columns.items() if column}
-    return {f"train/{name}": value for name, value in (measures(episodes) | means).items()}
+    return {f"train/{name}": value for name, value in (episode_metrics(episodes) | means).items()}
 
 # %% ../../nbs/rl/step.ipynb #576ef878
 def _reinforce(
     learner: LocalLearner, episodes: Sequence[Episode], config: Config, lr: float, held_out: Container[str]
 ) -> dict[str, float]:
     filters = config.actor_rollout_ref.rollout
-    kept = most_varied([episode for episode in episodes if episode.turns], filters.rollout_filter_ratio)
-    rewards = turn_rewards(kept, config.agent_proxy.reward_normalization)
+    kept = filter_groups_by_variance([episode for episode in episodes if episode.turns], filters.rollout_filter_ratio)
+    rewards = normalise_rewards(kept, config.agent_proxy.reward_normalization)
     values = learner.values([sample for episode in kept for sample in samples_of(episode)])
     batch = [
         [lesson for turn, lesson in zip(episode.turns, found, strict=True) if turn.observation not in held_out]
-        for episode, found in zip(kept, lessons(kept, rewards, config.algorithm, values), strict=True)
+        for episode, found in zip(kept, compute_advantages(kept, rewards, config.algorithm, values), strict=True)
     ]
-    batch = most_telling(batch, filters.state_filter_share, config.actor_rollout_ref.actor.entropy_coeff)
+    batch = filter_prompts_by_advantage(batch, filters.state_filter_share, config.actor_rollout_ref.actor.entropy_coeff)
     return learner.update(batch, lr) | {"train/batch_size": len(kept)}
 
 # %% ../../nbs/rl/step.ipynb #d6259a98

@@ -12,18 +12,17 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ..core.errors import InputError
-from ..core.records import Choices, Request, Sample, Tokens
+from ..core.records import ActionTrie, Request, Sample, Tokens
 from ..policy.replies import spell_choice
-from ..policy.stateful import STATE_END, close_thought, joined
-from .advantages import Lesson
+from ..policy.thought_reply import THINK_END, close_thought, concat_samples
+from .advantages import TrainingExample
 from .demonstrations import Demonstration
-from .game import Game
 from .player import ModelPlayer
 from .prompting import PromptedPlayer
-from .rollout import Move
+from .rollout import Move, RunningEpisode
 
 # %% ../../nbs/rl/teacher.ipynb #cdb92de8
-def written(request: Request, tokens: Tokens, choices: Choices | None = None) -> Sample:
+def written(request: Request, tokens: Tokens, choices: ActionTrie | None = None) -> Sample:
     "`tokens` as if they had been sampled for `request`, freely or among `choices`."
     allowed: list[Tokens | None] = []
     for token in tokens:
@@ -32,14 +31,14 @@ def written(request: Request, tokens: Tokens, choices: Choices | None = None) ->
     return Sample(request.prompt, tokens, (0.0,) * len(tokens), tuple(allowed), request.temperature)
 
 
-def lesson_for(sample: Sample, other_endings: Sequence[Tokens] = (), start: int = 0) -> Lesson:
+def lesson_for(sample: Sample, other_endings: Sequence[Tokens] = (), start: int = 0) -> TrainingExample:
     "Teaches `sample`, whose tokens from `start` on could as well have been any of the `other_endings`."
     replies = [sample.tokens, *(sample.tokens[:start] + ending for ending in other_endings)]
     accepted = [
         tuple({reply[place]: None for reply in replies if reply[place:] and reply[:place] == sample.tokens[:place]})
         for place in sample.decisions
     ]
-    return Lesson(sample, np.ones(len(accepted)), accepted=accepted)
+    return TrainingExample(sample, np.ones(len(accepted)), accepted=accepted)
 
 # %% ../../nbs/rl/teacher.ipynb #d9cb13a9
 @dataclass
@@ -47,22 +46,24 @@ class Teacher:
     "Plays what `source` demonstrates, but lets `player` move in the first `model_groups` groups."
 
     player: PromptedPlayer
-    source: Callable[[Game], Demonstration | None]
+    source: Callable[[RunningEpisode], Demonstration | None]
     model_groups: int = 0
-    lessons: dict[tuple[Game, Tokens], tuple[str, Lesson]] = field(default_factory=dict)  # each with its observation
+    lessons: dict[tuple[RunningEpisode, Tokens], tuple[str, TrainingExample]] = field(
+        default_factory=dict
+    )  # each with its observation
 
-    def __call__(self, games: list[Game]) -> list[Move | None]:
+    def __call__(self, games: list[RunningEpisode]) -> list[Move | None]:
         shown = {game: demonstration for game in games if (demonstration := self.source(game))}
         moves = self._moves(shown) if shown else {}
         if by_model := [game for game in moves if game.episode.group < self.model_groups]:
             moves |= zip(by_model, self.player(by_model), strict=True)
         return [moves.get(game) for game in games]
 
-    def _moves(self, shown: dict[Game, Demonstration]) -> dict[Game, Move | None]:
+    def _moves(self, shown: dict[RunningEpisode, Demonstration]) -> dict[RunningEpisode, Move | None]:
         player, prompting = self.player, self.player.prompting
         conversations = {game: prompting.conversation(game) for game in shown}
         requests = player.requests(conversations) if isinstance(player, ModelPlayer) else None
-        moves: dict[Game, Move | None] = {}
+        moves: dict[RunningEpisode, Move | None] = {}
         for game in shown if requests is None else requests:
             plans, thought = shown[game].plans, self._thought(game, shown[game].thought)
             reply = prompting.form(game.task).text(thought, self._answer(plans[0]))
@@ -76,19 +77,19 @@ class Teacher:
     def _answer(self, plan: Sequence[str]) -> str:
         return f" {self.player.prompting.agent.action_sep} ".join(plan)
 
-    def _thought(self, game: Game, stored: str) -> str:
+    def _thought(self, game: RunningEpisode, stored: str) -> str:
         prompting = self.player.prompting
         if prompting.memory.state_tokens:
             return stored or game.env.notes()
         return (stored or game.env.thought()) if prompting.form(game.task).thinks else ""
 
     def _lesson(
-        self, player: ModelPlayer, game: Game, request: Request, plans: Sequence[Sequence[str]], thought: str
-    ) -> Lesson:
+        self, player: ModelPlayer, game: RunningEpisode, request: Request, plans: Sequence[Sequence[str]], thought: str
+    ) -> TrainingExample:
         chat, form = player.chat, player.prompting.form(game.task)
         head, begun = written(request, ()), form.prefill or ""
         if form.thought_tokens:
-            tokens = chat.encode(thought + STATE_END)
+            tokens = chat.encode(thought + THINK_END)
             if len(chat.encode(thought)) > form.thought_tokens:  # the closing tag can be written for the model
                 key = "mem1.state_tokens" if player.prompting.memory.state_tokens else "agent_proxy.thought_tokens"
                 raise InputError(f"A demonstration's thought in {game.task.tag} has {len(tokens)} tokens. Raise {key}.")
@@ -108,4 +109,6 @@ class Teacher:
                     f"A demonstration's reply in {game.task.tag} has {length} tokens. "
                     "Raise actor_rollout_ref.rollout.response_length."
                 )
-        return lesson_for(joined(head, written(request, endings[0], request.choices)), endings[1:], len(head.tokens))
+        return lesson_for(
+            concat_samples(head, written(request, endings[0], request.choices)), endings[1:], len(head.tokens)
+        )

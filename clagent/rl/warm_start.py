@@ -8,7 +8,7 @@ __all__ = ['warm_start']
 # %% ../../nbs/rl/warm_start.ipynb #5664f128
 from collections.abc import Container, Sequence
 
-from ..core.config import Config, Sft
+from ..config.training import Config, Sft
 from ..core.seeds import derive_seed
 from ..envs.task import Task
 from ..policy.model import Policy

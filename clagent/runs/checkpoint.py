@@ -19,14 +19,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ..config.redaction import without_secrets
+from ..config.schema import Count, NonNegative
 from ..core.errors import InputError, RunError
-from ..core.files import existing_file, read_text
-from ..core.redaction import without_secrets
-from ..core.schema import Count, Weight
-from ..policy.adapters import Adapters, save_joined
-from ..policy.storage import save_tensors
+from ..files.text import existing_file, read_text
+from ..policy.adapters import Adapters, save_peft_adapter, save_tensors
 from ..rl.learner import LocalLearner, State
-from .run import FORMAT, MAX_LOG_BYTES, StreamResults, blaming, check_form, read_record
+from .run import FORMAT, MAX_LOG_BYTES, StreamResults, read_record, report_damage, validate_record
 
 # %% ../../nbs/runs/checkpoint.ipynb #b9e1fd6f
 class _Stateful(Protocol):
@@ -68,7 +67,7 @@ def save_checkpoint(
         for role in "actor", "critic":
             (partial / role).mkdir(parents=True, exist_ok=True)
         if learner:
-            save_joined(learner.policy.adapters, partial / "actor", learner.config.model_path)
+            save_peft_adapter(learner.policy.adapters, partial / "actor", learner.config.model_path)
         for name, tensors in _parts(learner, method).items():
             save_tensors(tensors, partial / f"{name}.safetensors")
         (partial / "actor" / "state.json").write_bytes(_state(method, memory).encode())
@@ -98,7 +97,7 @@ def save_checkpoint(
 # %% ../../nbs/runs/checkpoint.ipynb #fb2fc4d7
 class _Metadata(BaseModel):
     step: Annotated[int, Field(ge=0, strict=True)]
-    seconds: Weight = 0
+    seconds: NonNegative = 0
     sha256: dict[Annotated[str, Field(pattern=r"^(actor|critic)/\w{1,100}\.(json|safetensors)$")], str]
     ranks: list[Count] = []
     active: list[str] = []
@@ -161,7 +160,7 @@ def _fits(adapters: Adapters, ranks: list[int], stack: Mapping[str, Tensor]) -> 
 def load_checkpoint(folder: Path, learner: LocalLearner | None, method: _Method, memory: _Stateful) -> dict[str, Any]:
     "Bring a new `learner`, `method` and `memory` to the state in `folder`, and return its metadata."
     metadata, path = read_record(folder / "metadata.json"), folder / "actor" / "state.json"
-    check_form(_Metadata, metadata, folder / "metadata.json")
+    validate_record(_Metadata, metadata, folder / "metadata.json")
     parts = _verified(folder, metadata["sha256"], str(learner.policy.model.device) if learner else "cpu")
     if learner:
         parts = _without_towers(parts, learner.policy.model)
@@ -171,9 +170,9 @@ def load_checkpoint(folder: Path, learner: LocalLearner | None, method: _Method,
     if learner:
         if not metadata["active"] or set(metadata["active"]) - {f"adapter_{n}" for n in range(len(metadata["ranks"]))}:
             raise InputError(f"{folder / 'metadata.json'} is damaged: active has to name some of its adapters.")
-        learner.policy.adapters.arrange(metadata)
+        learner.policy.adapters.restore_layout(metadata)
         learner.load(parts)
-    with blaming(path):
+    with report_damage(path):
         state = json.loads(read_text(path, MAX_LOG_BYTES))
         of_method, of_memory = state["method"] | parts["actor/method"], {**state["memory"]}
     method.load_state_dict(of_method)

@@ -20,14 +20,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..core.errors import InputError
-from ..core.files import write_text
-from ..core.json_lines import append_lines
 from ..core.records import Episode, Tokens
-from ..memory.journal import read_journal
+from ..files.journal import read_journal
+from ..files.json_lines import append_lines
+from ..files.text import write_text
 from .inputs import current_inputs
-from .plan import Plan
 from .run import FORMAT, RUN_LOCK, Run
-from .trust import remember
+from .trust import sign_config
+from ..stream.plan import Plan
 
 # %% ../../nbs/runs/folder.ipynb #7e26e8e8
 class RunFolder(Run):
@@ -182,7 +182,7 @@ def create_run(plan: Plan, out: str | Path | None = None) -> RunFolder:
         with run.locked():
             check_free(run.folder)  # again, now that no other process can be doing the same
             run.make_missing()
-            write_text(run.folder / "config.yaml", remember(plan.config, inputs))
+            write_text(run.folder / "config.yaml", sign_config(plan.config, inputs))
             run.replace(blank_results(plan) | {"inputs": inputs})
     except OSError as error:
         raise InputError(f"The run folder cannot be made: {error}") from None

@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 from huggingface_hub import try_to_load_from_cache
 
-from ..core.config import Config
+from ..config.training import Config
 from ..core.errors import InputError
 
 # %% ../../nbs/runs/host.ipynb #a77ee694

@@ -17,20 +17,20 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from ..agents.task import AGENTS
+from ..agents.env import AGENTS
+from ..benchmark.base import Item, load_items
+from ..config.agents import Benchmark
+from ..config.redaction import Key, dotted, leaves, with_values
+from ..config.training import Config
 from ..continual.base import METHODS
-from ..core.agent_config import Benchmark
-from ..core.cache import file_version
-from ..core.config import Config
 from ..core.errors import InputError
 from ..core.fingerprint import fingerprint
-from ..core.grids import within
-from ..core.packed_tables import hub_grid
-from ..core.redaction import Key, dotted, leaves, with_values
 from ..envs.registry import ENVS, is_table
-from ..memory.context import MEMORIES
-from .run import Run, check_form
-from ..suites.base import Item, load_items
+from ..files.cache import file_version
+from ..files.excel_parquet import hub_grid
+from ..files.rows import check_limit
+from ..memory.base import MEMORIES
+from .run import Run, validate_record
 from ..tools.registry import TOOLS
 
 # %% ../../nbs/runs/inputs.ipynb #45581c21
@@ -115,7 +115,7 @@ def _members(folder: Path) -> list[Path]:
         is_run = "config.yaml" in names and "metrics.jsonl" in names
         children[:] = [name for name in children if not (is_run or name.startswith((".", "__pycache__")))]
         files += [Path(parent, name) for name in names if not (is_run or name.startswith((".", "~$")))]
-        within(str(folder), len(files), _MAX_FILES, "files")
+        check_limit(str(folder), len(files), _MAX_FILES, "files")
     return files
 
 
@@ -221,7 +221,7 @@ class _Recorded(BaseModel):
 def recorded_inputs(run: Run) -> Inputs:
     "What `run` read. A run of clagent 0.1.0 has no record until it is resumed."
     inputs: Inputs = run.results.get("inputs", {})
-    check_form(_Recorded, {"inputs": inputs}, run.folder / "results.json")
+    validate_record(_Recorded, {"inputs": inputs}, run.folder / "results.json")
     return inputs
 
 

@@ -12,11 +12,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ..core.agent_config import Tools
-from ..core.errors import InputError, check_installed, require
-from ..core.redaction import redact
+from ..config.agents import Tools
+from ..config.redaction import redact
+from ..core.errors import InputError
+from ..core.optional import check_installed, require
+from .http import Page, fetch
 from .registry import TOOLS, Tool, ToolError, one_page
-from .web import Page, fetch
 
 # %% ../../nbs/tools/browser.ipynb #e32c1d20
 _OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND", "--force-webrtc-ip-handling-policy=disable_non_proxied_udp"]

@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/tools/graph.ipynb #075e8a6e
 import json
 
-from ..core.agent_config import Tools
+from ..config.agents import Tools
 from .registry import TOOLS, Tool, ToolError
 
 # %% ../../nbs/tools/graph.ipynb #9516eb07
@@ -16,8 +16,8 @@ _MAX_ROWS = 100
 
 
 def _sparql(settings: Tools) -> Tool:
+    from clagent.rdf.graph import open_graph
     from clagent.rdf.sparql import QueryError, run_query  # these need the extra `graph`
-    from clagent.rdf.static import open_graph
 
     graph = open_graph(settings.graph)
 
@@ -33,7 +33,7 @@ def _sparql(settings: Tools) -> Tool:
 
 
 def _schema(settings: Tools) -> Tool:
-    from clagent.rdf.static import open_graph
+    from clagent.rdf.graph import open_graph
 
     found = open_graph(settings.graph).schema()
 

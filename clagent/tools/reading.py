@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..core.agent_config import Tools
-from ..core.documents import page_text, pdf_text, read_document
+from ..config.agents import Tools
 from ..core.errors import InputError
+from ..files.documents import page_text, pdf_text, read_document
+from .http import Page, fetch
 from .registry import TOOLS, Tool, ToolError, one_page
-from .web import Page, fetch
 
 # %% ../../nbs/tools/reading.ipynb #5cb0dfac
 def _text(page: Page) -> str:

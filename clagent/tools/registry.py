@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from ..core.agent_config import Tools
+from ..config.agents import Tools
 from ..core.errors import InputError
 from ..core.registry import Registry
 

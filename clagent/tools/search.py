@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from ..core.agent_config import Tools
-from ..core.cache import file_version
+from ..config.agents import Tools
 from ..core.errors import InputError
-from ..envs.passages import documents
+from ..envs.qa.passages import documents
 from ..envs.retrieval import Bm25
+from ..files.cache import file_version
+from .http import fetch_from_api
 from .registry import TOOLS, Tool, ToolDown, ToolError
-from .web import fetch_from_api
 
 # %% ../../nbs/tools/search.ipynb #e9bb1de4
 _FIELDS = ("title", "name"), ("url", "link", "href"), ("snippet", "content", "description", "text", "body")
