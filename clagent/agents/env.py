@@ -24,7 +24,7 @@ from ..envs.registry import register_env
 from ..envs.splits import assign_splits
 
 if TYPE_CHECKING:
-    pass
+    from clagent.agents.stepper import SteppedAgent
 
 # %% ../../nbs/agents/env.ipynb #541a87a3
 def agent_from(factory: Callable[[Any], Any], model: Any) -> Any:
