@@ -20,7 +20,7 @@ from ..core.optional import require
 from ..core.records import Completer, Conversation, Message, TextReply, Turn
 from ..core.seeds import derive_seed
 from ..core.thoughts import split_thought
-from ..memory.base import Memory
+from ..memory.base import Memory, trim_to_fit
 
 if TYPE_CHECKING:
     from strands.models import Model
@@ -78,13 +78,10 @@ class StrandsModel(TextModel):
         return await asyncio.to_thread(self._reply, replace(conversation, past=[*self._past, *conversation.past]))
 
     def _reply(self, conversation: Conversation) -> TextReply:
-        seed, full = derive_seed(self.seed, len(conversation.past)), ContextFull()
-        for messages in self.memory.prompts(conversation):
-            try:
-                return self.speaker(messages, seed, state_tokens=self.memory.state_tokens)
-            except ContextFull as error:
-                full, self.trimmed = error, True
-        raise full
+        seed = derive_seed(self.seed, len(conversation.past))
+        state_tokens = self.memory.state_tokens
+        prompts = self.memory.prompts(conversation)
+        return trim_to_fit(prompts, lambda messages: self.speaker(messages, seed, state_tokens=state_tokens), self)
 
 # %% ../../nbs/agents/model.ipynb #32081ea2
 def completer_of(model: Model) -> Completer:

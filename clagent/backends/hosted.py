@@ -22,7 +22,7 @@ from ..config.training import Config
 from ..core.errors import ClagentWarning, ContextFull, InputError
 from ..core.records import Conversation, Message, Sample, TextReply
 from ..core.seeds import derive_seed
-from ..memory.base import Memory
+from ..memory.base import Memory, trim_to_fit
 from ..policy.replies import ANSWER_END
 from ..rl.prompting import Prompting
 from ..rl.rollout import Move, RunningEpisode
@@ -142,18 +142,19 @@ class HostedPlayer:
         self, game: RunningEpisode, conversation: Conversation, prompts: list[tuple[Message, ...]]
     ) -> Move | None:
         episode, length = game.episode, self.speaker.max_tokens + self.memory.state_tokens
-        for messages in prompts:
-            try:
-                said, sample = self._ask(messages, derive_seed(game.seed, len(episode.turns)), length)
-            except ContextFull:
-                episode.trimmed = True
-                continue
-            except NoReply as fault:
-                raise type(fault)(f"{game.task.tag}, problem {episode.problem}: {fault}") from None
+
+        def attempt(messages: Sequence[Message]) -> Move:
+            said, sample = self._ask(messages, derive_seed(game.seed, len(episode.turns)), length)
             if not episode.turns:  # with no tokenizer at hand, by the share of the characters
                 bare = next(Memory(self.config).prompts(conversation))
                 episode.task_tokens = round(said.prompt_tokens * _length(bare) / _length(messages))
             actions, reply = self._read(game, said)
             return Move(actions, conversation.message, reply, sample, (said.prompt_tokens, said.reply_tokens))
-        episode.overflow = True
-        return None
+
+        try:
+            return trim_to_fit(prompts, attempt, episode)
+        except ContextFull:
+            episode.overflow = True
+            return None
+        except NoReply as fault:
+            raise type(fault)(f"{game.task.tag}, problem {episode.problem}: {fault}") from None

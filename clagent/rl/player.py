@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..config.training import Config
-from ..core.errors import InputError, RunError
-from ..core.records import ActionTrie, Conversation, Episode, Request, Sample, Sampler, Tokens
+from ..core.errors import ContextFull, InputError, RunError
+from ..core.records import ActionTrie, Conversation, Episode, Message, Request, Sample, Sampler, Tokens
 from ..core.seeds import derive_seed
-from ..memory.base import MEMORIES, Memory
+from ..memory.base import MEMORIES, Memory, trim_to_fit
 from ..policy.chat import Chat
 from ..policy.replies import ANSWER_END, action_trie, chosen_actions
 from ..policy.thought_reply import THINK_END, sample_thought_then_action
@@ -66,12 +66,17 @@ class ModelPlayer:
         if not episode.turns:
             bare = next(Memory(self.config).prompts(conversation))
             episode.task_tokens = len(self.chat.prompt(bare, prefill))
-        for messages in self.prompting.memory.prompts(conversation):
-            if len(prompt := self.chat.prompt(messages, prefill)) + reply_tokens <= self._room:
-                return prompt
-            episode.trimmed = True
-        episode.overflow = True
-        return None
+
+        def encode(messages: tuple[Message, ...]) -> Tokens:
+            if len(prompt := self.chat.prompt(messages, prefill)) + reply_tokens > self._room:
+                raise ContextFull
+            return prompt
+
+        try:
+            return trim_to_fit(self.prompting.memory.prompts(conversation), encode, episode)
+        except ContextFull:
+            episode.overflow = True
+            return None
 
     def _request(self, game: RunningEpisode, conversation: Conversation) -> Request | None:
         form = self.prompting.form(game.task)
