@@ -26,7 +26,7 @@ from ..policy.tree import distinct_tokens
 from .advantages import Floats, TrainingExample
 from .critic import ValueHead
 from .logprobs import ForwardPass, forward_micro_batches, input_tokens
-from .loss import MicroBatchResult, ppo_loss
+from .loss import MicroBatchResult, micro_batch_loss
 from .optimiser import Optimiser
 
 # %% ../../nbs/rl/learner.ipynb #437c38a0
@@ -97,9 +97,9 @@ class _Trained:
         self.policy.adapters.assign(parts["actor/stack"])
         self.optimiser = Optimiser(self.policy.adapters.trainable(), self._actor.optim)
         self.reference.weights = dict(parts["actor/reference"])
-        self._load_optimisers(parts)
+        self.load_optimisers(parts)
 
-    def _load_optimisers(self, parts: State) -> None:
+    def load_optimisers(self, parts: State) -> None:
         self.optimiser.load(parts["actor/optimizer"])
         if self.critic:
             self.critic.network.load_state_dict(parts["critic/value_head"])
@@ -123,7 +123,9 @@ class _Reading(_Trained):
         super().__init__(policy, config)
         self._budget = TokenBudget(config.micro_batch_tokens)
 
-    def _each(self, samples: Sequence[Sample], work: Callable[[list[int], ForwardPass, float], _T]) -> list[_T]:
+    def map_micro_batches(
+        self, samples: Sequence[Sample], work: Callable[[list[int], ForwardPass, float], _T]
+    ) -> list[_T]:
         "What `work` gives for the indices and the pass of each micro-batch. It scales any gradient by the number."
 
         def attempt(tokens: int) -> list[_T]:
@@ -143,7 +145,7 @@ class _Reading(_Trained):
             pieces = read(passed).cpu().double().split([len(samples[index].decisions) for index in part])
             return [(index, piece.numpy()) for index, piece in zip(part, pieces, strict=True)]
 
-        found = dict(chain(*self._each(samples, work)))
+        found = dict(chain(*self.map_micro_batches(samples, work)))
         return [found.get(index, np.zeros(0)) for index in range(len(samples))]
 
     def values(self, samples: Sequence[Sample]) -> list[Floats]:
@@ -173,7 +175,7 @@ class LocalLearner(_Reading):
         self.optimiser.lr = lr
         if batches and batches[0][0].accepted is None:
             batches = self._ppo_epochs(batches)
-        steps = [self._step(batch) for batch in batches]
+        steps = [self.train_mini_batch(batch) for batch in batches]
         means = {key: float(np.mean([step[key] for step in steps])) for key in (steps[0] if steps else ())}
         tokens = sum(step["perf/update_tokens"] for step in steps)
         return means | {"actor/lr": lr, "actor/updates": len(steps), "perf/update_tokens": tokens}
@@ -187,17 +189,17 @@ class LocalLearner(_Reading):
             batches = [[replace(one, before=own) for one, own in self._scored(batch)] for batch in batches]
         return batches * self._actor.ppo_epochs
 
-    def _step(self, lessons: list[TrainingExample]) -> dict[str, float]:
+    def train_mini_batch(self, lessons: list[TrainingExample]) -> dict[str, float]:
         samples, count = [lesson.sample for lesson in lessons], sum(len(lesson.advantages) for lesson in lessons)
 
         def work(part: list[int], passed: ForwardPass, weight: float) -> MicroBatchResult:
-            loss, share = ppo_loss(passed, [lessons[index] for index in part], count, self.config)
+            loss, share = micro_batch_loss(passed, [lessons[index] for index in part], count, self.config)
             (weight * loss).backward()
             return share
 
-        return self._descend(self._each(samples, work))
+        return self.optimiser_step(self.map_micro_batches(samples, work))
 
-    def _descend(self, shares: Sequence[MicroBatchResult]) -> dict[str, float]:
+    def optimiser_step(self, shares: Sequence[MicroBatchResult]) -> dict[str, float]:
         "Take the optimiser step for which the `shares` have left their gradient."
         metrics = {key: sum(share.metrics[key] for share in shares) for key in shares[0].metrics}
         penalties = self.penalty()

@@ -70,7 +70,7 @@ class RemoteLearner(LocalLearner):
 
     def _pull(self) -> None:
         if self._newer == "there":
-            self._load_optimisers(self.crew.call("optimisers")[0])
+            self.load_optimisers(self.crew.call("optimisers")[0])
             self._newer = ""
 
     def state(self) -> State:

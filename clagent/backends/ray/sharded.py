@@ -76,16 +76,18 @@ class ShardedLearner(LocalLearner):
         self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
         _shard(policy, mesh or init_device_mesh(policy.model.device.type, (self.count,)))
 
-    def _each(self, samples: Sequence[Sample], work: Callable[[list[int], ForwardPass, float], _T]) -> list[_T]:
+    def map_micro_batches(
+        self, samples: Sequence[Sample], work: Callable[[list[int], ForwardPass, float], _T]
+    ) -> list[_T]:
         own = _schedule(self.policy, samples, self.config.micro_batch_tokens, self.count)[self.rank]
         results = [
             (work(part, forward(self.policy, [samples[n] for n in part]), weight), weight) for part, weight in own
         ]
         return gathered([result for result, weight in results if weight])
 
-    def _descend(self, shares: Sequence[MicroBatchResult]) -> dict[str, float]:
+    def optimiser_step(self, shares: Sequence[MicroBatchResult]) -> dict[str, float]:
         weights = list(self.optimiser.weights.values())
         _together([weight.grad for weight in weights if weight.grad is not None], distributed.all_reduce)
-        metrics = super()._descend(shares)
+        metrics = super().optimiser_step(shares)
         _together(weights, lambda flat: distributed.broadcast(flat, 0))
         return metrics

@@ -24,7 +24,7 @@ from ...core.records import Tokens
 from ...policy.model import Policy
 from ...rl.advantages import TrainingExample
 from ...rl.logprobs import forward, input_tokens
-from ...rl.loss import MicroBatchResult, ppo_loss
+from ...rl.loss import MicroBatchResult, micro_batch_loss
 
 # %% ../../../nbs/backends/ray/verl_engine.ipynb #fc80a840
 class _Cpu(PlatformCUDA):  # type: ignore[misc]
@@ -85,7 +85,7 @@ class VerlLearner(ShardedLearner):
         super().__init__(policy, config, self._engine.device_mesh)
         self._engine.module = policy.model.base_model
 
-    def _step(self, lessons: list[TrainingExample]) -> dict[str, float]:
+    def train_mini_batch(self, lessons: list[TrainingExample]) -> dict[str, float]:
         lessons, self._shares = [lesson for lesson in lessons if lesson.sample.decisions], list[MicroBatchResult]()
         count = sum(len(lesson.advantages) for lesson in lessons)
 
@@ -94,7 +94,7 @@ class VerlLearner(ShardedLearner):
             if not (own := [lessons[index] for index in data["index"][real].tolist()]):
                 return states.sum() * 0, {}
             passed = forward(self.policy, [lesson.sample for lesson in own], states[real])
-            value, share = ppo_loss(passed, own, count, self.config)
+            value, share = micro_batch_loss(passed, own, count, self.config)
             self._shares.append(share)
             return value, {}
 
@@ -103,5 +103,5 @@ class VerlLearner(ShardedLearner):
         return self._metrics
 
     def finish_step(self) -> float:
-        self._metrics = self._descend(gathered(self._shares))
+        self._metrics = self.optimiser_step(gathered(self._shares))
         return self._metrics["actor/grad_norm"]
