@@ -18,15 +18,15 @@ from ..core.errors import InputError
 from ..core.optional import require
 from ..core.records import Episode
 from ..envs.base import as_flag
-from ..memory.base import MEMORIES, Memory
+from ..memory.base import MEMORIES, Memory, config_sections
 from ..memory.replay import BUFFER_IN_USE, EXCHANGE
 from ..tools.registry import TOOLS
 
 # %% ../../nbs/agents/build.ipynb #02cc039c
 def make_memory(name: str, folder: str | Path | None = None, **settings: Any) -> Memory:
     "The memory `name`, with the `settings` of its section. One that stores something keeps it in `folder`."
-    sections = {"replay": "experience_replay", "window": "agent_proxy", "replay+graph": "graph"}
-    kind, section = MEMORIES[name], sections.get(name, name)
+    kind = MEMORIES[name]
+    section = (config_sections(kind) or (name,))[-1]
     values = {"experience_replay": {"buffer_size": BUFFER_IN_USE}}
     if settings:
         values[section] = values.get(section, {}) | settings

@@ -13,6 +13,7 @@ from typing import Any
 from ..config.overrides import command_line_layer, deep_merge, environment_layer
 from ..continual.base import BaseCLMethod
 from ..core.errors import ClagentWarning
+from ..memory.base import MEMORIES, config_sections
 from ..stream.plan import Plan
 
 # %% ../../nbs/api/unused_keys.ipynb #2a6b1faa
@@ -34,16 +35,17 @@ def _idle_objectives(plan: Plan) -> Iterator[tuple[str, str]]:
 
 
 def _idle_memories(plan: Plan) -> Iterator[tuple[str, str]]:
-    config, parts = plan.config, plan.memory.split("+")
-    sections = {"replay": "experience_replay", "mem0": "mem0", "mem1": "mem1", "graph": "graph"}
-    context = getattr(config, sections[parts[-1]]).context if parts[-1] in ("replay", "mem0", "graph") else plan.memory
-    if context in ("full", "current", "mem1"):
+    config = plan.config
+    sections = config_sections(MEMORIES[plan.memory])
+    context = getattr(getattr(config, sections[-1]), "context", plan.memory) if sections else plan.memory
+    if context != "window" and context not in MEMORIES.users_entries():
         yield "agent_proxy.max_context_window", f"with a {context} context"
-    for memory, section in sections.items():
-        if memory not in parts and not (memory == "graph" and config.kg.train):
+    unread = {section for name in MEMORIES.names() for section in config_sections(MEMORIES[name])}
+    for section in sorted(unread - {*sections, "agent_proxy"}):
+        if not (section == "graph" and config.kg.train):
             yield section, f"with memory={plan.memory}"
-    if parts == ["replay", "graph"]:
-        yield "experience_replay.context", "beside graph.context"
+    for section in sections[:-1]:
+        yield f"{section}.context", f"beside {sections[-1]}.context"
     if plan.memory != config.memory:
         yield "memory", f"with method={config.continual_learning.method.name}"
 

@@ -15,6 +15,7 @@ from .judge import check_judge
 from ..config.training import Config
 from ..core.errors import ClagentWarning, InputError
 from ..core.optional import check_installed
+from ..memory.base import MEMORIES, stores_episodes
 from ..tools.registry import make_tools
 
 # %% ../../nbs/benchmark/kind.ipynb #08fd0b60
@@ -27,8 +28,7 @@ def check_benchmark(config: Config) -> dict[str, Any]:
         raise InputError(f"No agent {settings.agent!r} is registered. Name the file that does so in plugins=[...].")
     make_tools([] if settings.agent else settings.tools, config.tools)
     items, judged = load_items(settings), suite_of(settings).judged
-    stores = config.memory in ("replay", "mem0", "graph", "replay+graph")
-    if stores and not (settings.checkpoint or items[0].record):
+    if stores_episodes(MEMORIES[config.memory]) and not (settings.checkpoint or items[0].record):
         notice = f"memory={config.memory} stays empty on {settings.name}. benchmark.checkpoint brings a trained one."
         warnings.warn(notice, ClagentWarning, stacklevel=2)
     if settings.name in ("browsecomp", "xbench") and not settings.judge_model:

@@ -17,6 +17,8 @@ from .base import MEMORIES, Memory, register_memory
 # %% ../../nbs/memory/combined.ipynb #474d71f0
 @register_memory("replay+graph")
 class _Combined(Memory):
+    _sections = "experience_replay", "graph"
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._examples, self._facts = MEMORIES["replay"](config), MEMORIES["graph"](config)

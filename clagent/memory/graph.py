@@ -85,6 +85,8 @@ class _Search:
 # %% ../../nbs/memory/graph.ipynb #06873795
 @register_memory("graph")
 class _Graph(Memory):
+    _sections = ("graph",)
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._context, self._lock = MEMORIES[config.graph.context](config), threading.RLock()

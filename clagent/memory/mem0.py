@@ -52,6 +52,8 @@ _EXTRACTION_LINES, _EXTRACTION_TOKENS = 4, 512  # read at a time, and written at
 
 @register_memory("mem0")
 class _Mem0(Memory):
+    _sections = ("mem0",)
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._settings, self._context = config.mem0, MEMORIES[config.mem0.context](config)

@@ -36,6 +36,7 @@ _READING = (
 @register_memory("mem1")
 class _Mem1(Memory):
     note = "You will see only your last reply. Keep all that you still need inside <think></think>."
+    _sections = ("mem1",)
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

@@ -49,6 +49,7 @@ class _Experience(BaseModel):
 @register_memory("replay")
 class _Replay(Memory):
     needs_outcome = True
+    _sections = ("experience_replay",)
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from ..config.load import load_config
 from ..config.overrides import command_line_layer
 from ..config.plugins import load_plugins
-from ..memory.base import Memory
+from ..memory.base import stores_episodes
 from ..memory.continued import Continued
 from ..memory.replay import BUFFER_IN_USE
 from ..runs.saved import find_checkpoint
@@ -59,7 +59,7 @@ def strands_model(source: str | Path | None = None, overrides: Sequence[str] = (
         plan = make_plan(config.model_copy(update={"model_path": str(source or config.model_path)}))
     with ExitStack() as opened:
         memory = opened.enter_context(closing(load_agent(replace(plan, reply_mode="free"), checkpoint)[0])).memory
-        if journal and type(memory).update is not Memory.update:
+        if journal and stores_episodes(type(memory)):
             memory = Continued(memory, journal)
         model = StrandsModel(memory.speaker, memory, plan.config.seed)
         model.remembers = journal is None or os.access(journal.parent, os.W_OK)
