@@ -6,10 +6,7 @@
 __all__ = ['WALK_INSTRUCTION', 'in_words', 'walk_observation']
 
 # %% ../../nbs/envs/graph_walk.ipynb #d8dcdde3
-import os
 from collections.abc import Sequence
-from functools import lru_cache
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
@@ -19,7 +16,7 @@ from ..core.errors import InputError
 from .base import Env, Split
 from .registry import register_env
 from .splits import assign_splits
-from ..files.cache import file_version
+from ..files.cache import cached_by_file
 
 if TYPE_CHECKING:
     from clagent.rdf.graph import StaticGraph
@@ -53,10 +50,8 @@ def _built_in(graph: "StaticGraph", hops: int) -> list["GraphQuestion"]:
     return [own for own in geography_questions(graph) if own.hops == hops]
 
 
-@lru_cache(maxsize=8)
-def _problems(
-    settings: _Settings, graph: "StaticGraph", *_versions: object
-) -> list[tuple["GraphQuestion", Split | None]]:
+@cached_by_file(8, lambda settings, graph: [settings.path, settings.test_path])
+def _problems(settings: _Settings, graph: "StaticGraph") -> list[tuple["GraphQuestion", Split | None]]:
     from clagent.rdf.linking import link
     from clagent.rdf.questions import read_questions
 
@@ -87,8 +82,7 @@ class _GraphWalk(Env):
 
         super().__init__(config)
         self._graph = open_graph(config.graph)
-        files = (Path(os.path.expanduser(name)) for name in (config.path, config.test_path) if name)
-        self._problems = _problems(config, self._graph, *(file_version(file) for file in files if file.exists()))
+        self._problems = _problems(config, self._graph)
         self.size, self.max_actions = len(self._problems), config.hops
 
     def identify(self, seed: int) -> str:

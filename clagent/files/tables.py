@@ -10,13 +10,12 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..core.errors import InputError
-from .cache import file_version
+from .cache import cached_by_file
 from .csv_json import delimited_grids, json_grids
 from .excel_parquet import hub_grid, parquet_grid, workbook_grids
 from .nested import PARENT, IsWhole, flat_grids
@@ -209,8 +208,8 @@ def _lacking(reading: _Reading, required: _Roles) -> InputError:
     return InputError(f"{place} has no {role} column (looked for: {', '.join(names)}). Its columns: {columns}.")
 
 # %% ../../nbs/files/tables.ipynb #68c37242
-@lru_cache(maxsize=64)
-def _read(source: str, sheet: str, _version: object, request: _Request) -> Table:
+@cached_by_file(64)
+def _read(source: str, sheet: str, request: _Request) -> Table:
     fits: list[_Reading] = []
     misses: list[tuple[float, InputError]] = []
     for grid in _grids(source, request.max_bytes):
@@ -246,12 +245,10 @@ def _roles(columns: _Names | None) -> _Roles:
 
 def _open(source: str | Path, request: _Request) -> Table:
     source = os.path.expanduser(source)
-    if source.startswith("hf:"):
-        return _read(source, "", None, request)
     sheet = ""
     if not os.path.exists(source) and os.path.isfile(source.rpartition("#")[0]):
         source, _, sheet = source.rpartition("#")
-    return _read(source, sheet, file_version(existing_file(source, request.max_bytes)), request)
+    return _read(source, sheet, request)
 
 
 def read_table(

@@ -14,7 +14,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from ..files.cache import file_version
+from ..files.cache import cached_by_file
 from ..files.text import existing_file
 from .geography import geography
 from .load import MAX_GRAPH_BYTES, load_store
@@ -114,14 +114,13 @@ class StaticGraph(_Contents):
         return list(dict.fromkeys(name for _, name in ordered))
 
 # %% ../../nbs/rdf/graph.ipynb #76fbb60d
-@lru_cache(maxsize=2)
-def _opened(source: str, _version: object) -> StaticGraph:
+@cached_by_file(2)
+def _opened(source: str) -> StaticGraph:
     return StaticGraph(geography() if source == "geography" else load_store(source), source)
 
 
 def open_graph(source: str | Path) -> StaticGraph:
     "The graph in a file, or the built-in `geography`."
     if source == "geography":
-        return _opened("geography", None)
-    path = existing_file(source, MAX_GRAPH_BYTES)
-    return _opened(os.path.abspath(path), file_version(path))
+        return _opened("geography")
+    return _opened(os.path.abspath(existing_file(source, MAX_GRAPH_BYTES)))

@@ -26,7 +26,7 @@ from ..continual.base import METHODS
 from ..core.errors import InputError
 from ..core.fingerprint import fingerprint
 from ..envs.registry import ENVS, is_table
-from ..files.cache import file_version
+from ..files.cache import cached_by_file
 from ..files.excel_parquet import hub_grid
 from ..files.rows import check_limit
 from ..memory.base import MEMORIES
@@ -93,8 +93,8 @@ _MODEL_FILE = re.compile(
 )
 
 
-@lru_cache(maxsize=2 * _MAX_FILES)
-def _file_digest(path: Path, _version: object) -> str:
+@cached_by_file(2 * _MAX_FILES)
+def _file_digest(path: Path) -> str:
     with path.open("rb") as file:
         if (size := path.stat().st_size) <= _WHOLE_BYTES:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -125,7 +125,7 @@ def _digest(path: Path, pattern: str | None = None) -> str | None:
         files = path.glob(pattern) if pattern else _members(path)
         listing = sorted((file.relative_to(path).as_posix(), _digest(file)) for file in files)
         return hashlib.sha256(ascii(listing).encode()).hexdigest()
-    return _file_digest(path, file_version(path)) if path.is_file() and os.access(path, os.R_OK) else None
+    return _file_digest(path) if path.is_file() and os.access(path, os.R_OK) else None
 
 # %% ../../nbs/runs/inputs.ipynb #8864647e
 def _rows_digest(rows: Iterable[Any]) -> str:

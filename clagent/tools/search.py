@@ -9,8 +9,6 @@ __all__ = []
 import json
 import os
 import re
-from functools import lru_cache
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -18,7 +16,7 @@ from ..config.agents import Tools
 from ..core.errors import InputError
 from ..envs.qa.passages import documents
 from ..envs.retrieval import Bm25
-from ..files.cache import file_version
+from ..files.cache import cached_by_file
 from .http import fetch_from_api
 from .registry import TOOLS, Tool, ToolDown, ToolError
 
@@ -70,8 +68,8 @@ def _ask(settings: Tools, template: str, query: str) -> list[str]:
 _RESULTS, _QUERY_CHARS = 5, 1000
 
 
-@lru_cache(maxsize=2)
-def _index(source: str, _version: object) -> tuple[list[str], Bm25]:
+@cached_by_file(2)
+def _index(source: str) -> tuple[list[str], Bm25]:
     texts = list(map(str, documents(source)))
     return texts, Bm25(texts)
 
@@ -82,7 +80,7 @@ def _search(settings: Tools) -> Tool:
         raise InputError("The search tool needs either tools.search_url or tools.documents.")
     if url and not re.match(r"https?://[^/?{}@]+[/?].*\{query\}", url):
         raise InputError("tools.search_url has to look like https://host/search?q={query}.")
-    index = source and _index(source, os.path.exists(source) and file_version(Path(source)))
+    index = source and _index(source)
 
     def search(query: str) -> str:
         "Look words up, and list what is found."

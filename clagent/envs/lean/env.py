@@ -21,7 +21,7 @@ from .checker import Checker, Verdict, find_lean
 from .guard import landlock_version
 from .problems import Problem, built_in_problems, read_problems, source_files
 from ..registry import register_env
-from ...files.cache import cached, file_version
+from ...files.cache import cached_by_file
 
 # %% ../../../nbs/envs/lean/env.ipynb #44e9a177
 class LeanSettings(Settings):
@@ -41,9 +41,9 @@ class LeanSettings(Settings):
     "Further keywords that tactics may use, such as the project's own tactics."
 
 # %% ../../../nbs/envs/lean/env.ipynb #0c3853de
-@cached(8)
-def _usable(checker: Checker, path: Path | None, project: bool, version: object) -> tuple[Problem, ...]:
-    "The problems that Lean can state. `version` changes when the files do."
+@cached_by_file(8, lambda checker, path, project: source_files(path) if path else [])
+def _usable(checker: Checker, path: Path | None, project: bool) -> tuple[Problem, ...]:
+    "The problems that Lean can state."
     problems = built_in_problems() if path is None else read_problems(path, project)
     try:
         by_imports = sorted(problems, key=lambda problem: problem.theorem.imports)  # other imports, another process
@@ -63,10 +63,6 @@ def _usable(checker: Checker, path: Path | None, project: bool, version: object)
             raise InputError(message)
         warnings.warn(f"{message}\nThe other {len(usable)} are used.", ClagentWarning, stacklevel=2)
     return usable
-
-
-def _version(path: Path) -> object:
-    return tuple((file, file_version(file)) for file in source_files(path) if os.path.exists(file))
 
 # %% ../../../nbs/envs/lean/env.ipynb #daac6034
 _MAX_TACTIC, _MAX_GOALS = 2000, 4000
@@ -116,7 +112,7 @@ class LeanEnv(Env):
             warnings.warn(notice, ClagentWarning, stacklevel=1)
         self._checker = Checker(toolchain, config.seconds, config.megabytes, config.workers, config.keywords)
         path = None if config.path is None else Path(os.path.abspath(os.path.expanduser(config.path)))
-        self._problems = _usable(self._checker, path, config.project is not None, path and _version(path))
+        self._problems = _usable(self._checker, path, config.project is not None)
         self.size = len(self._problems)
         self.reset(0)
 

@@ -6,11 +6,9 @@
 __all__ = []
 
 # %% ../../../nbs/envs/qa/search_qa.ipynb #ee1f2667
-import os
 import random
 import re
 import string
-from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
@@ -23,7 +21,7 @@ from .passages import TRAITS, Objective, Passage, documents, generated, multi_ho
 from ..registry import register_env
 from ..retrieval import Bm25, Dense
 from ..splits import assign_splits
-from ...files.cache import cached, file_version
+from ...files.cache import cached_by_file
 
 # %% ../../../nbs/envs/qa/search_qa.ipynb #91646c10
 _SPACES = str.maketrans(dict.fromkeys(string.punctuation + "‘’“”", " "))
@@ -61,13 +59,8 @@ class _Collection(NamedTuple):
     objectives: dict[Split, list[Objective]]
 
 # %% ../../../nbs/envs/qa/search_qa.ipynb #dc341c53
-def _version(source: str | None) -> object:
-    path = Path(os.path.expanduser(source or ""))
-    return file_version(path) if source and path.exists() else None
-
-
-@cached(maxsize=4)
-def _collection(path: str | None, folder: str | None, embedder: str | None, *_versions: object) -> _Collection:
+@cached_by_file(4, lambda path, folder, embedder: [path, folder])
+def _collection(path: str | None, folder: str | None, embedder: str | None) -> _Collection:
     if folder and not path:
         raise InputError("SearchQA needs path, a table of questions and answers, beside documents.")
     if folder and path:
@@ -97,8 +90,7 @@ class _SearchQA(Env):
     def __init__(self, config: _Settings) -> None:
         super().__init__(config)
         embedder = config.embedder if config.retriever == "dense" else None
-        sources = config.path, config.documents
-        self._collection = _collection(*sources, embedder, *map(_version, sources))
+        self._collection = _collection(config.path, config.documents, embedder)
         if (fewest := min(map(len, self._collection.objectives.values()))) < config.objectives:
             raise InputError(
                 f"A split of {config.path} has {fewest} questions, too few for objectives={config.objectives}."

@@ -15,7 +15,7 @@ from pathlib import Path
 from ...core.errors import InputError
 from ..grid import MOVES, Cell, moved
 from .rules import Level
-from ...files.cache import file_version
+from ...files.cache import cached_by_file
 from ...files.text import existing_file, read_text
 
 # %% ../../../nbs/envs/sokoban/files.ipynb #5465d594
@@ -106,12 +106,8 @@ def parse_level(text: str) -> Level:
     return first
 
 # %% ../../../nbs/envs/sokoban/files.ipynb #69a6f70d
-@lru_cache(8)
-def _read(path: Path, _version: tuple[int, ...]) -> tuple[Level, ...]:
-    return _levels(read_text(path, _MAX_BYTES), str(path))
-
-
+@cached_by_file(8)
 def read_levels(path: str | Path) -> tuple[Level, ...]:
     "The levels of a Boxoban file or a standard collection, in order."
     path = existing_file(path, _MAX_BYTES).absolute()
-    return _read(path, file_version(path))
+    return _levels(read_text(path, _MAX_BYTES), str(path))

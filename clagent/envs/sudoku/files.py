@@ -14,9 +14,9 @@ from pathlib import Path
 from ...core.errors import InputError
 from ..puzzle_files import solvable
 from .solver import complete
-from ...files.cache import cached, file_version
+from ...files.cache import cached, cached_by_file
 from ...files.tables import MAX_TABLE_BYTES, Table, read_table
-from ...files.text import existing_file, read_text
+from ...files.text import read_text
 
 # %% ../../../nbs/envs/sudoku/files.ipynb #8526d771
 @lru_cache(maxsize=1024)
@@ -56,8 +56,8 @@ def _from_table(table: Table, limit: int | None) -> tuple[list[str], int]:
     return _budgeted(table.source, solvable(table.source, texts, table.where, _puzzle, limit))
 
 
-@cached(8)
-def _from_lines(path: Path, _version: object, limit: int | None) -> tuple[list[str], int]:
+@cached_by_file(8)
+def _from_lines(path: Path, limit: int | None) -> tuple[list[str], int]:
     lines = enumerate(read_text(path, MAX_TABLE_BYTES).split("\n"), 1)
     found = [(n, text) for n, line in lines if (text := re.split(r"[:,;#\t]", line.strip("\ufeff \t"))[0].strip())]
     if found and found[0][1].lower() in _COLUMNS:
@@ -70,4 +70,4 @@ def read_puzzles(path: Path, limit: int | None) -> tuple[list[str], int]:
     "Those of the first `limit` puzzles that have a solution, and the most blanks in any."
     if path.suffix.lower() not in (".txt", ".sdm", "") or str(path).startswith("hf:"):
         return _from_table(read_table(path, {"puzzle": _COLUMNS}), limit)
-    return _from_lines(path, file_version(existing_file(path, MAX_TABLE_BYTES)), limit)
+    return _from_lines(path, limit)

@@ -24,8 +24,7 @@ from .goals import MAX_ACTIONS, Shop
 from .pages import BACK, BUY, NEXT, PREVIOUS, Page, option_labels
 from .reward import Goal, purchase_reward, winning_choices
 from .search import suggested_searches
-from ...files.cache import cached, file_version
-from ...files.text import existing_file
+from ...files.cache import cached_by_file
 
 # %% ../../../nbs/envs/webshop/env.ipynb #8c881935
 class WebShopSettings(Settings):
@@ -61,8 +60,8 @@ class WebShopSettings(Settings):
         return self
 
 # %% ../../../nbs/envs/webshop/env.ipynb #d1d917ba
-@cached(4)
-def _cached_shop(config: WebShopSettings, versions: tuple[tuple[int, ...], ...]) -> Shop:
+@cached_by_file(4, lambda config: [config.path, config.attributes_path, config.human_path])
+def _shop(config: WebShopSettings) -> Shop:
     if config.path is None:
         products = generate_catalogue(config.num_products or 300, config.catalogue_seed)
     else:
@@ -77,11 +76,6 @@ def _cached_shop(config: WebShopSettings, versions: tuple[tuple[int, ...], ...])
         counts = f"{len(shop.left_out):,} of {len(shop.left_out) + len(shop.goals):,}"
         warnings.warn(f"WebShop leaves out {counts} goals: no product satisfies them.", ClagentWarning, stacklevel=2)
     return shop
-
-
-def _shop(config: WebShopSettings) -> Shop:
-    paths = filter(None, (config.path, config.attributes_path, config.human_path))
-    return _cached_shop(config, tuple(file_version(existing_file(path, config.max_bytes)) for path in paths))
 
 # %% ../../../nbs/envs/webshop/env.ipynb #90aeb2db
 def _parse(action: str) -> tuple[str, str]:
