@@ -65,14 +65,14 @@ def controller(runs: Path) -> Rows:
 def _overhead(folder: Path) -> float:
     """How much longer an action on graph-only questions takes with the tools on: the quickest of five rounds."""
     with closing(clagent.load_graph_agent(folder, keep=False)) as agent:
-        tests = split_questions(agent.world.graph, agent.config.kg)["test"]
+        tests = split_questions(agent.parts.graph, agent.config.kg)["test"]
         questions = sample_of([own for own in tests if own.group in ("direct", "multi-hop")], 40)
         bare = agent.config.model_copy(update={"kg": agent.config.kg.model_copy(update={"tools": []})})
         times: list[list[float]] = [[], []]
         for _ in range(5):
             for own, config in zip(times, (bare, agent.config), strict=True):
                 start = time.process_time()
-                steps = means(score_policy(agent.world, config, agent.policy, questions))["actions"]
+                steps = means(score_policy(agent.parts, config, agent.policy, questions))["actions"]
                 own.append((time.process_time() - start) / steps)
     return min(times[1]) / min(times[0]) - 1
 

@@ -91,26 +91,26 @@ def test_with_its_tool_gone_it_answers_from_the_graph_and_says_so(trained, api):
         closing(clagent.load_graph_agent(checkpoint)) as agent,
         mock.patch.object(api, "answer", lambda _: (500, {}, "")),
     ):
-        agent.world.facts.restore([])
+        agent.parts.facts.restore([])
         answer = agent.ask(f"How is the weather where [{ODD}] was born?")
     assert answer.values == ["Town0"] and answer.triples == [(ODD, "born in", "Town0")]
     assert "status 500. This answer is from the graph alone." in answer.notices[0]
-    assert run_query(agent.world.graph, answer.queries[0], 5, 5).rows == [{"x1": "Town0"}]
+    assert run_query(agent.parts.graph, answer.queries[0], 5, 5).rows == [{"x1": "Town0"}]
 
 
 def test_the_observation_has_nothing_of_the_gold_answer(trained):
     def seen(gold):
-        agent.world.facts.restore([])
+        agent.parts.facts.restore([])
         env, states = (
-            make_graph_env(agent.world, agent.config, iter([GraphQuestion("Who wrote Book A1?", (gold,))]), True),
+            make_graph_env(agent.parts, agent.config, iter([GraphQuestion("Who wrote Book A1?", (gold,))]), True),
             [],
         )
         play(
             env,
-            lambda state, inquiry: states.append(state) or fixed_policies()["plan query store respond"](state, inquiry),
+            lambda seen, state: states.append(seen) or fixed_policies()["plan query store respond"](seen, state),
         )
         keys = "question", "graph_context", "tool_context", "conversation_context"
-        return torch.cat([state[key] for state in states for key in keys], 1), env.base_env.inquiry.messages
+        return torch.cat([state[key] for state in states for key in keys], 1), env.base_env.state.messages
 
     with closing(clagent.load_graph_agent(trained.folder, keep=False)) as agent:
         (first, said), (second, again) = seen("Writer B"), seen("Nobody")
@@ -226,17 +226,17 @@ def test_any_label_is_right_and_the_query_about_a_blank_node_runs(stage, minilm,
     config = Config(kg={"graph": str(tmp_path / "towns.ttl"), "tools": []})
     questions = [GraphQuestion("Ines住在哪里？", ("維也納",)), GraphQuestion("Wo wohnt Ines?", ("Wien",))]
     with closing(GraphAgent(config, [("home town",)])) as agent:
-        assert Searcher(agent.world.graph, config).programs(questions[0]) == [("home town",)]
+        assert Searcher(agent.parts.graph, config).programs(questions[0]) == [("home town",)]
         if stage == "sparql":
-            agent.world.query_stage = sparql_writer(writer, config.kg)
+            agent.parts.query_stage = sparql_writer(writer, config.kg)
         else:
             questions.append(GraphQuestion("Wo wohnt Karl?", ("Wien",)))
         policy = fixed_policies()["plan query respond"]
-        rows = score_policy(agent.world, config, policy, questions)
+        rows = score_policy(agent.parts, config, policy, questions)
         assert [row["parts"]["correctness"] for row in rows] == [row["exact"] for row in rows] == [1, 1, 0][: len(rows)]
         agent.policy = policy
         answer = agent.ask("Where does Ines live?")
-    assert answer.values == ["Vienna"] and len(run_query(agent.world.graph, answer.queries[0], 5, 5).rows) == 1
+    assert answer.values == ["Vienna"] and len(run_query(agent.parts.graph, answer.queries[0], 5, 5).rows) == 1
 
 
 def test_ck25s_gold_queries_give_their_stored_answers(data):

@@ -89,7 +89,7 @@ def states(question, actions, *words):
     """What the controller gets after each of `actions`."""
     with loaded(*words) as agent:
         agent.forget()
-        env = make_graph_env(agent.world, agent.config, iter([question]))
+        env = make_graph_env(agent.parts, agent.config, iter([question]))
         found = [env.reset()]
         for action in actions.split():
             found.append(env.step(found[-1].clone().set("action", torch.tensor([ACTIONS.index(action)])))["next"])
@@ -186,9 +186,9 @@ def written():
         with serving(lambda request: chat(query)) as server:
             hosted = "sampler=openai", f"endpoint.url={server.url}/v1", "kg.query_stage=sparql"
             with loaded(*hosted, *words) as agent:
-                env = make_graph_env(agent.world, agent.config, iter([WROTE]))
+                env = make_graph_env(agent.parts, agent.config, iter([WROTE]))
                 env.step(env.reset().set("action", torch.tensor([ACTIONS.index("query")])))
-                return env.base_env.inquiry.messages[-1][1]
+                return env.base_env.state.messages[-1][1]
 
     return ask
 

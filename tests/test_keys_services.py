@@ -185,7 +185,7 @@ def test_embedders(mem0, config):
     Path("graph.tsv").write_text("door\tis\tred")
     own = config(f"kg.embedder={os.path.abspath('narrow')}", f"kg.graph={os.path.abspath('graph.tsv')}")
     with closing(GraphAgent(own, [("is",)])) as agent:
-        assert agent.world.planner.vectors(["What is X?"]).shape == (1, 12)
+        assert agent.parts.planner.vectors(["What is X?"]).shape == (1, 12)
 
 
 def tool(name, **settings):

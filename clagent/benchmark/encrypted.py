@@ -10,11 +10,12 @@ import base64
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from itertools import cycle
 from pathlib import Path
+from typing import Any
 
-from .base import SUITES, Item, Suite, composed
+from .base import SUITES, Grade, Item, Suite, composed
 from ..config.agents import Benchmark
 from ..core.errors import InputError
 from ..envs.qa.answers import answer_key
@@ -64,13 +65,31 @@ def _items(path: Path, question: str, derive: Callable[[bytes], bytes], has_ids:
             raise _undecrypted(table.where(rows[0]))
     return items
 
+# %% ../../nbs/benchmark/encrypted.ipynb #88d85307
+_BINS = 10
+
+
+def _calibration_error(grades: Sequence[Grade]) -> float:
+    gaps: dict[int, float] = defaultdict(float)
+    for grade in grades:
+        gaps[min(_BINS - 1, int(grade["confidence"] * _BINS + 1e-9))] += grade["confidence"] - grade["correct"]
+    return sum(map(abs, gaps.values())) / len(grades)
+
 # %% ../../nbs/benchmark/encrypted.ipynb #c0989fbb
-class _BrowseComp(Suite):
+class _EncryptedSuite(Suite):
+    needs_judge = True
+
+    def predictions(self, item: Item, records: Sequence[Grade]) -> list[dict[str, str]]:
+        return [{"id": item.id, "sealed_answer": seal(record.get("reply", ""), item.key)} for record in records]
+
+
+class _BrowseComp(_EncryptedSuite):
     instruction = (
         "Reply in three labelled lines. Explanation: how you know. Exact Answer: the answer alone. "
         "Confidence: how sure you are, from 0% to 100%."
     )
     label = "exact answer"
+    asks_confidence = True
 
     def read(self, path: Path, settings: Benchmark) -> list[Item]:
         return _items(path, "problem", lambda canary: hashlib.sha256(canary).digest(), has_ids=False)
@@ -78,8 +97,12 @@ class _BrowseComp(Suite):
     def score(self, item: Item, answer: str) -> float:
         return float(answer_key(answer) == answer_key(item.gold or ""))
 
+    def totals(self, grades: Sequence[Grade], by_level: Mapping[str, Sequence[Grade]]) -> dict[str, Any]:
+        stated = [grade for grade in grades if grade.get("correct") is not None and "confidence" in grade]
+        return {"calibration_error": _calibration_error(stated)} if stated else {}
 
-class _Xbench(Suite):
+
+class _Xbench(_EncryptedSuite):
     label = "最终答案"
 
     def read(self, path: Path, settings: Benchmark) -> list[Item]:

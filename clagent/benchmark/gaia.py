@@ -9,9 +9,10 @@ __all__ = []
 import math
 import re
 import string
+from collections.abc import Sequence
 from pathlib import Path
 
-from .base import SUITES, Item, Suite, composed
+from .base import SUITES, Grade, Item, Suite, composed
 from ..config.agents import Benchmark
 from ..core.errors import InputError
 from ..files.tables import read_table
@@ -55,6 +56,8 @@ class _Gaia(Suite):
     )
     label = "final answer"
     judged = False
+    predictions_file = "submission.jsonl"
+    answer_column = "model_answer"
 
     def download(self, name: str, settings: Benchmark) -> str:
         return f"2023/{settings.split}/*" if "metadata" not in name else f"{name.rpartition('/')[0]}/*".lstrip("/")
@@ -73,6 +76,10 @@ class _Gaia(Suite):
 
     def score(self, item: Item, answer: str) -> float:
         return float(_is_correct(answer, item.gold or ""))
+
+    def predictions(self, item: Item, records: Sequence[Grade]) -> list[dict[str, str]]:
+        answer, reply = (records[0].get(key, "") for key in ("answer", "reply"))
+        return [{"task_id": item.id, "model_answer": answer, "reasoning_trace": reply}]
 
 
 SUITES.add("gaia", _Gaia())

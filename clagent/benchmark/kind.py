@@ -27,12 +27,13 @@ def check_benchmark(config: Config) -> dict[str, Any]:
     if settings.agent and settings.agent not in AGENTS.names():
         raise InputError(f"No agent {settings.agent!r} is registered. Name the file that does so in plugins=[...].")
     make_tools([] if settings.agent else settings.tools, config.tools)
-    items, judged = load_items(settings), suite_of(settings).judged
+    items = load_items(settings)
+    suite = suite_of(settings)
     if stores_episodes(MEMORIES[config.memory]) and not (settings.checkpoint or items[0].record):
         notice = f"memory={config.memory} stays empty on {settings.name}. benchmark.checkpoint brings a trained one."
         warnings.warn(notice, ClagentWarning, stacklevel=2)
-    if settings.name in ("browsecomp", "xbench") and not settings.judge_model:
+    if suite.needs_judge and not settings.judge_model:
         notice = f"With no benchmark.judge_model, only exact answers count, which is stricter than {settings.name} is."
         warnings.warn(notice, ClagentWarning, stacklevel=2)
-    marked_by = f"judged by {settings.judge_model}" if settings.judge_model and judged else "marked by rule"
+    marked_by = f"judged by {settings.judge_model}" if settings.judge_model and suite.judged else "marked by rule"
     return {"benchmark": settings.name, "questions": len(items), "repeats": settings.repeats, "marked_by": marked_by}

@@ -9,12 +9,14 @@ __all__ = []
 import re
 import string
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from .base import SUITES, Item, Suite, composed
+from .base import SUITES, Grade, Item, Suite, composed
+from .metrics import mean_of
 from ..config.agents import Benchmark
 from ..core.errors import InputError
 from ..files.csv_json import json_values
@@ -107,6 +109,10 @@ class _Locomo(Suite):
 
     def score(self, item: Item, answer: str) -> float:
         return _score(composed(answer), composed(item.gold or ""), item.level)
+
+    def totals(self, grades: Sequence[Grade], by_level: Mapping[str, Sequence[Grade]]) -> dict[str, Any]:
+        f1_by_level = {level: mean_of(group, "score") for level, group in by_level.items()}
+        return {"f1": mean_of(grades, "score"), "f1_by_level": f1_by_level}
 
 
 SUITES.add("locomo", _Locomo())

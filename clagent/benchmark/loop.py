@@ -16,8 +16,7 @@ from typing import Any
 
 from ..backends.completions import CutOffs
 from .answer import Answerer, AnswerLog, is_cut_off
-from .base import Item, load_items
-from .encrypted import seal
+from .base import Item, load_items, suite_of
 from .judge import judge_of
 from .metrics import totals
 from ..core.errors import ClagentWarning, RunError
@@ -26,15 +25,6 @@ from ..files.text import write_text
 from ..runs.folder import RunFolder
 from ..stream.plan import Plan
 from ..stream.strands_model import load_benchmark_agent
-
-# %% ../../nbs/benchmark/loop.ipynb #54c765a1
-def _predictions(name: str, records: Sequence[dict[str, Any]], keys: dict[str, bytes]) -> Iterator[dict[str, str]]:
-    for own in records:
-        if name == "gaia" and own["repeat"] == 0:
-            yield {"task_id": own["id"], "model_answer": own.get("answer", ""), "reasoning_trace": own.get("reply", "")}
-        elif name != "gaia":
-            key, reply = keys[own["id"]], own.get("reply", "")
-            yield {"id": own["id"]} | ({"sealed_answer": seal(reply, key)} if key else {"model_answer": reply})
 
 # %% ../../nbs/benchmark/loop.ipynb #38a8b37c
 @contextmanager
@@ -49,13 +39,14 @@ def _silenced() -> Iterator[None]:
 
 
 def _finish(run: RunFolder, plan: Plan, items: Sequence[Item], sheet: AnswerLog) -> None:
-    name, repeats = plan.config.benchmark.name or "", range(plan.config.benchmark.repeats)
+    suite = suite_of(plan.config.benchmark)
+    repeats = range(plan.config.benchmark.repeats)
     marks = {item.id: [sheet.records[item.id, repeat] for repeat in repeats] for item in items}
     records = [own for each in marks.values() for own in each]
-    lines = (json.dumps(row) + "\n" for row in _predictions(name, records, sheet.keys))
-    write_text(run.folder / ("submission.jsonl" if name == "gaia" else "predictions.jsonl"), "".join(lines))
+    lines = (json.dumps(row) + "\n" for item in items for row in suite.predictions(item, marks[item.id]))
+    write_text(run.folder / suite.predictions_file, "".join(lines))
     causes = [f"{own['id']}: {own['error']}" for own in records if "error" in own]
-    run.record(**plan.facts, **totals(name, items, marks), causes=causes[:20])
+    run.record(**plan.facts, **totals(suite, items, marks), causes=causes[:20])
     for key, advice in ("trimmed", "lost turns to fit max_model_len"), ("cut_short", "ended at response_length"):
         if share := run.results.get(key):
             warnings.warn(f"{share:.0%} of the answers {advice}.", ClagentWarning, stacklevel=1)

@@ -116,14 +116,14 @@ def _replies(path: str, items: Mapping[str, Item], confident: bool) -> tuple[str
 # %% ../../nbs/benchmark/predictions.ipynb #90cf9612
 def score_predictions(config: Config, path: str) -> dict[str, Any]:
     "The totals for the benchmark that `config` names."
-    name, items = config.benchmark.name or "", {item.id: item for item in load_items(config.benchmark)}
-    if not (items := {key: item for key, item in items.items() if item.gold is not None}):
+    suite = suite_of(config.benchmark)
+    if not (items := {item.id: item for item in load_items(config.benchmark) if item.gold is not None}):
         raise InputError(f"{config.benchmark.path} has no answers. GAIA's test split is scored by its leaderboard.")
-    suite, (column, replies) = suite_of(config.benchmark), _replies(path, items, confident=name == "browsecomp")
+    column, replies = _replies(path, items, suite.asks_confidence)
     repeats = max(map(len, replies.values()))
 
     def marked(item: Item, reply: str, confidence: float | None) -> dict[str, Any]:
-        answer = reply if name == "gaia" and column == "model_answer" else suite.answer(reply)
+        answer = reply if column == suite.answer_column else suite.answer(reply)
         stated = {} if confidence is None else {"confidence": confidence}
         try:
             return {"answer": answer} | grade(suite, item, reply, answer, judge) | stated
@@ -136,4 +136,4 @@ def score_predictions(config: Config, path: str) -> dict[str, Any]:
     absent = {"answer": None, "correct": False, "score": 0.0}
     marks = {key: own or [absent] * repeats for key, own in zip(items, given, strict=True)}
     correct = {key: 2 * sum(bool(one.get("correct")) for one in own) > len(own) for key, own in marks.items()}
-    return totals(name, list(items.values()), marks) | {"missing": len(items) - len(replies), "correct": correct}
+    return totals(suite, list(items.values()), marks) | {"missing": len(items) - len(replies), "correct": correct}

@@ -13,71 +13,71 @@ from ..rdf.linking import disambiguate, neighbourhood
 NO_RELATION_LEFT = "There is no relation left to follow."
 
 
-def _query(inquiry: QuestionState) -> str:
-    if inquiry.world.query_stage:
-        return inquiry.world.query_stage(inquiry)
-    hops = inquiry.attempt.hops_left
-    return inquiry.attempt.follow(hops[0]) if hops else NO_RELATION_LEFT
+def _query(state: QuestionState) -> str:
+    if state.parts.query_stage:
+        return state.parts.query_stage(state)
+    hops = state.execution.hops_left
+    return state.execution.follow(hops[0]) if hops else NO_RELATION_LEFT
 
 
-def _plan(inquiry: QuestionState) -> str:
-    if not inquiry.planned:
-        inquiry.planned = True
-        if leads_to(inquiry.attempt, inquiry.likeliest):
-            inquiry.attempt.program = inquiry.likeliest
+def _plan(state: QuestionState) -> str:
+    if not state.planned:
+        state.planned = True
+        if leads_to(state.execution, state.likeliest):
+            state.execution.program = state.likeliest
         else:
-            inquiry.start(inquiry.topics)
-    return f"Plan: {', then '.join(inquiry.attempt.program) or 'none fits'}"
+            state.start(state.topics)
+    return f"Plan: {', then '.join(state.execution.program) or 'none fits'}"
 
 # %% ../../nbs/kg/actions.ipynb #8fc5d8c2
-def _is_worth_keeping(inquiry: QuestionState) -> bool:
-    attempt = inquiry.attempt
-    whole = not (attempt.hops_left or attempt.needs_tool or inquiry.notices)
-    familiar = inquiry.world.planner.is_familiar(inquiry.linked.wording)
-    certain = familiar and attempt.program == inquiry.likeliest and len(inquiry.topics) < 2
-    return whole and certain and inquiry.lasting and not known_facts(inquiry)
+def _is_worth_keeping(state: QuestionState) -> bool:
+    execution = state.execution
+    whole = not (execution.hops_left or execution.needs_tool or state.notices)
+    familiar = state.parts.planner.is_familiar(state.linked.wording)
+    certain = familiar and execution.program == state.likeliest and len(state.topics) < 2
+    return whole and certain and state.lasting and not known_facts(state)
 
 
-def _store(inquiry: QuestionState) -> str:
-    values = inquiry.attempt.values if _is_worth_keeping(inquiry) else []
-    subject, relation = fact_key(inquiry)
-    if new := inquiry.world.facts.store([(subject, relation, value) for value in values], inquiry.text):
-        inquiry.stored = list(values)
+def _store(state: QuestionState) -> str:
+    values = state.execution.values if _is_worth_keeping(state) else []
+    subject, relation = fact_key(state)
+    if new := state.parts.facts.store([(subject, relation, value) for value in values], state.text):
+        state.stored = list(values)
     return f"Stored {new} facts."
 
 # %% ../../nbs/kg/actions.ipynb #d8385cb4
-def _respond(inquiry: QuestionState) -> str:
-    known = [] if inquiry.stored else known_facts(inquiry)
-    if not known and inquiry.attempt.needs_tool:
-        if call := due_call(inquiry):
-            inquiry.call, inquiry.attempt.called = call, True
+def _respond(state: QuestionState) -> str:
+    known = [] if state.stored else known_facts(state)
+    if not known and state.execution.needs_tool:
+        if call := due_call(state):
+            state.call, state.execution.called = call, True
             return f"<tool>{call[0]}({call[1]})</tool>"
-        inquiry.notices.append("The question's numbers do not fit the tool, so it was not called.")
-    inquiry.world.facts.use(known)
-    inquiry.recalled, inquiry.answer = known, [fact.object for fact in known] or list(inquiry.attempt.values)
-    return ", ".join(inquiry.answer) or "I do not know."
+        state.notices.append("The question's numbers do not fit the tool, so it was not called.")
+    state.parts.facts.use(known)
+    state.recalled, state.answer = known, [fact.object for fact in known] or list(state.execution.values)
+    return ", ".join(state.answer) or "I do not know."
 
 # %% ../../nbs/kg/actions.ipynb #2ca30afe
 _OPTIONS, _DETAILS = 9, 4  # the most that are listed
 
 
-def _ask(inquiry: QuestionState) -> str:
-    if len(inquiry.topics) < 2:
+def _ask(state: QuestionState) -> str:
+    if len(state.topics) < 2:
         return "There is nothing to ask."
-    details = (neighbourhood(inquiry.world.graph, node)[:_DETAILS] for node in inquiry.topics[:_OPTIONS])
+    details = (neighbourhood(state.parts.graph, node)[:_DETAILS] for node in state.topics[:_OPTIONS])
     options = (f"{number}) {', '.join(own)}" for number, own in enumerate(details, 1))
-    return f"Which {inquiry.linked.name} do you mean? {' '.join(options)}"
+    return f"Which {state.linked.name} do you mean? {' '.join(options)}"
 
 
 _STAGES = {"respond": _respond, "query": _query, "store": _store, "ask": _ask, "plan": _plan}
 
 
-def act(inquiry: QuestionState, action: str) -> None:
-    asks = action == "ask" and inquiry.unclear
-    inquiry.actions.append(action)
-    said = _STAGES[action](inquiry)
-    inquiry.messages.append(("assistant", said))
+def act(state: QuestionState, action: str) -> None:
+    asks = action == "ask" and state.unclear
+    state.actions.append(action)
+    said = _STAGES[action](state)
+    state.messages.append(("assistant", said))
     if asks:
-        inquiry.messages.append(("user", reply := inquiry.user(said)))
-        if (topics := disambiguate(inquiry.world.graph, inquiry.topics, reply)) != inquiry.topics:
-            inquiry.start(topics)
+        state.messages.append(("user", reply := state.user(said)))
+        if (topics := disambiguate(state.parts.graph, state.topics, reply)) != state.topics:
+            state.start(topics)

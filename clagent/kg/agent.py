@@ -53,60 +53,60 @@ class Answer:
         return printable("\n".join([*lines, *(" | ".join(triple) for triple in self.triples)]))
 
 # %% ../../nbs/kg/agent.ipynb #f83edb1e
-def _notices(inquiry: QuestionState, topic: str) -> Iterator[str]:
-    yield from inquiry.notices
-    yield from (f"Tool: {call.tool}({call.argument})" for call in inquiry.calls if call.worked)
-    if inquiry.recalled:
+def _notices(state: QuestionState, topic: str) -> Iterator[str]:
+    yield from state.notices
+    yield from (f"Tool: {call.tool}({call.argument})" for call in state.calls if call.worked)
+    if state.recalled:
         yield "Remembered from an earlier question."
-    if len(inquiry.topics) > 1:
-        yield f"{topic} may be any of {len(inquiry.topics)} nodes."
-    if not (inquiry.topics or inquiry.calls):
+    if len(state.topics) > 1:
+        yield f"{topic} may be any of {len(state.topics)} nodes."
+    if not (state.topics or state.calls):
         yield "No node of the graph is named. Mark it [like this]."
-    if (program := inquiry.attempt.program) and not inquiry.world.planner.is_familiar(inquiry.linked.wording):
+    if (program := state.execution.program) and not state.parts.planner.is_familiar(state.linked.wording):
         yield f"No training question was worded like this, and it may be misread as: {', '.join(program)}"
-    if inquiry.answer is None:
+    if state.answer is None:
         yield "The agent ran out of actions."
 
 
-def _answer(inquiry: QuestionState) -> Answer:
-    attempt, topic = inquiry.attempt, inquiry.world.graph.label(inquiry.topics[0]) if inquiry.topics else ""
-    if inquiry.recalled:
-        queries, triples = [], [fact.triple for fact in inquiry.recalled[:_SHOWN]]
+def _answer(state: QuestionState) -> Answer:
+    execution, topic = state.execution, state.parts.graph.label(state.topics[0]) if state.topics else ""
+    if state.recalled:
+        queries, triples = [], [fact.triple for fact in state.recalled[:_SHOWN]]
     else:
-        queries, triples = attempt.queries, evidence(attempt.trail, _SHOWN)
-    values = inquiry.answer or attempt.values
-    return Answer(values, topic, queries, triples, inquiry.actions, list(_notices(inquiry, topic)))
+        queries, triples = execution.queries, evidence(execution.walk, _SHOWN)
+    values = state.answer or execution.values
+    return Answer(values, topic, queries, triples, state.actions, list(_notices(state, topic)))
 
 # %% ../../nbs/kg/agent.ipynb #9fb523a8
 class GraphAgent:
     "An agent that knows `programs`, and keeps its facts in `folder`."
 
     def __init__(self, config: Config, programs: Sequence[Steps], folder: Path | None = None) -> None:
-        self.config, self.started, planner = config, ExitStack(), Planner(config.kg.embedder, programs)
-        self.world = AgentParts(open_graph(config.kg.graph), planner, FactStore(config.graph, folder))
-        self.started.callback(self.world.facts.close)
+        self.config, self.resources, planner = config, ExitStack(), Planner(config.kg.embedder, programs)
+        self.parts = AgentParts(open_graph(config.kg.graph), planner, FactStore(config.graph, folder))
+        self.resources.callback(self.parts.facts.close)
         self.controller = Controller(planner.width, config.kg.lr)
 
-    def policy(self, state: Any, inquiry: QuestionState) -> int:
-        return self.controller.best(state)
+    def policy(self, observation: Any, state: QuestionState) -> int:
+        return self.controller.best(observation)
 
     def ask(self, question: str, user: Callable[[str], str] = lambda question: "") -> Answer:
         "`user` replies if the agent asks which of several things is meant."
         if not 0 < len(question.strip()) <= MAX_QUESTION_CHARS:
             raise InputError(f"A question has 1 to {MAX_QUESTION_CHARS:,} characters.")
-        env = make_graph_env(self.world, self.config, iter([GraphQuestion(question)]), history=True, rewarded=False)
+        env = make_graph_env(self.parts, self.config, iter([GraphQuestion(question)]), history=True, rewarded=False)
         env.base_env.user = user
         return _answer(play(env, self.policy))
 
     def forget(self) -> None:
         "Empty the internal graph, as is due when the static one has changed."
-        self.world.facts.restore([])
+        self.parts.facts.restore([])
 
     def state_dict(self) -> dict[str, Any]:
-        return self.world.planner.state_dict(prefix="planner.") | self.controller.tensors()
+        return self.parts.planner.state_dict(prefix="planner.") | self.controller.tensors()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        planner = self.world.planner
+        planner = self.parts.planner
         try:
             planner.load_state_dict({name: state[f"planner.{name}"] for name in planner.state_dict()})
             self.controller.load(state)
@@ -118,4 +118,4 @@ class GraphAgent:
         return self.config.kg.reward.model_dump()
 
     def close(self) -> None:
-        self.started.close()
+        self.resources.close()

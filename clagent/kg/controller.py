@@ -82,8 +82,8 @@ class Controller(nn.Module):
         self._optimiser = torch.optim.Adam(self.parameters(), lr)
 
     @torch.no_grad()
-    def best(self, state: Any) -> int:
-        return int(self.actor(*(state.get(key, None) for key in _KEYS)).argmax())
+    def best(self, observation: Any) -> int:
+        return int(self.actor(*(observation.get(key, None) for key in _KEYS)).argmax())
 
     def step(self, env: Any, frames: int) -> dict[str, float]:
         "Collect `frames` actions in `env`, and learn from them."

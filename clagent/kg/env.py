@@ -44,21 +44,21 @@ class GraphContext(NamedTuple):
     has_stored: float
 
 
-def _graph_context(inquiry: QuestionState) -> GraphContext:
-    attempt, readings = inquiry.attempt, inquiry.readings
-    single = sum(share for program, share in readings.items() if len(program) == 1)
+def _graph_context(state: QuestionState) -> GraphContext:
+    execution, program_probabilities = state.execution, state.program_probabilities
+    single = sum(share for program, share in program_probabilities.items() if len(program) == 1)
     return GraphContext(
-        has_topic=bool(inquiry.topics),
-        unclear=inquiry.unclear,
-        single_step=single / (sum(readings.values()) or 1),
-        planned=inquiry.planned,
-        has_hops_left=bool(attempt.hops_left),
-        hops_left=len(attempt.hops_left) / 3,
-        has_values=bool(attempt.values),
-        value_count=math.log1p(len(attempt.values)) / 5,
-        failed=attempt.failed,
-        remembered=bool(known_facts(inquiry)),
-        has_stored="store" in inquiry.actions,
+        has_topic=bool(state.topics),
+        unclear=state.unclear,
+        single_step=single / (sum(program_probabilities.values()) or 1),
+        planned=state.planned,
+        has_hops_left=bool(execution.hops_left),
+        hops_left=len(execution.hops_left) / 3,
+        has_values=bool(execution.values),
+        value_count=math.log1p(len(execution.values)) / 5,
+        failed=execution.failed,
+        remembered=bool(known_facts(state)),
+        has_stored="store" in state.actions,
     )
 
 # %% ../../nbs/kg/env.ipynb #b3631352
@@ -70,15 +70,15 @@ class GraphEnv(ChatEnv):  # type: ignore[misc]
     "Asks the next of `questions` at each reset. `user` answers a refining question, by default with its hint."
 
     def __init__(
-        self, world: AgentParts, questions: Iterator[GraphQuestion], max_actions: int = 8, history: bool = True
+        self, parts: AgentParts, questions: Iterator[GraphQuestion], max_actions: int = 8, history: bool = True
     ) -> None:
-        self.world, self.questions, self._max_actions, self._history = world, questions, max_actions, history
+        self.parts, self.questions, self._max_actions, self._history = parts, questions, max_actions, history
         self.user: Callable[[str], str] = lambda asked: self.question.hint
         self.finished: list[tuple[GraphQuestion, QuestionState]] = []
         super().__init__(batch_size=(1,), device="cpu")
 
     def _make_specs(self) -> None:
-        sizes = {"question": self.world.planner.width, "graph_context": len(GraphContext._fields)}
+        sizes = {"question": self.parts.planner.width, "graph_context": len(GraphContext._fields)}
         observed = {name: Unbounded((1, size)) for name, size in sizes.items()}
         observed |= {"history": NonTensor(shape=(1,))} if self._history else {}
         self.full_observation_spec = Composite(observed, shape=(1,))
@@ -86,29 +86,29 @@ class GraphEnv(ChatEnv):  # type: ignore[misc]
         self.full_reward_spec = Composite(reward=Unbounded((1, 1)), shape=(1,))
 
     def history(self) -> Any:
-        roles, texts = map(list, zip(*self.inquiry.messages, strict=True))
+        roles, texts = map(list, zip(*self.state.messages, strict=True))
         return History(role=roles, content=texts, batch_size=(len(roles),))
 
     def observed(self) -> dict[str, Any]:
-        vector, context = self.world.planner.vectors([self.inquiry.linked.wording]), row(_graph_context(self.inquiry))
+        vector, context = self.parts.planner.vectors([self.state.linked.wording]), row(_graph_context(self.state))
         history = {"history": NonTensorData(self.history(), batch_size=(1,))} if self._history else {}
         return {"question": vector, "graph_context": context, **history}
 
     def _reset(self, tensordict: Any = None, **options: Any) -> Any:
         self.question = next(self.questions)
-        self.world.facts.step += 1
-        self.inquiry = QuestionState(self.world, self.question.text, self.user)
+        self.parts.facts.step += 1
+        self.state = QuestionState(self.parts, self.question.text, self.user)
         return TensorDict(self.observed(), (1,))
 
     def _step(self, tensordict: Any) -> Any:
-        inquiry = self.inquiry
-        if inquiry.call:  # no transform has taken it
-            end_call(inquiry, f"The tool {inquiry.call[0]} is switched off.", worked=False)
-        act(inquiry, ACTIONS[int(tensordict["action"])])
-        if over := inquiry.answer is not None or len(inquiry.actions) >= self._max_actions:
-            self.finished.append((self.question, inquiry))
+        state = self.state
+        if state.call:  # no transform has taken it
+            end_call(state, f"The tool {state.call[0]} is switched off.", worked=False)
+        act(state, ACTIONS[int(tensordict["action"])])
+        if over := state.answer is not None or len(state.actions) >= self._max_actions:
+            self.finished.append((self.question, state))
         gold = self.question.answers
-        reward = row([set_f1(inquiry.spelt_as(inquiry.answer, gold), gold)])
+        reward = row([set_f1(state.spelt_as(state.answer, gold), gold)])
         done = torch.tensor([[over]])
         return TensorDict(self.observed() | {"reward": reward, "done": done, "terminated": done.clone()}, (1,))
 

@@ -30,61 +30,63 @@ ActionPolicy = Callable[[Any, QuestionState], int]
 
 def at_random(seed: int) -> ActionPolicy:
     rng = random.Random(seed)
-    return lambda state, inquiry: rng.randrange(len(ACTIONS))
+    return lambda observation, state: rng.randrange(len(ACTIONS))
 
 
 def _fixed(actions: Sequence[str]) -> ActionPolicy:
-    return lambda state, inquiry: ACTIONS.index(actions[min(len(inquiry.actions), len(actions) - 1)])
+    return lambda observation, state: ACTIONS.index(actions[min(len(state.actions), len(actions) - 1)])
 
 
 def fixed_policies() -> dict[str, ActionPolicy]:
     "Perhaps ask, perhaps plan, query up to three times, perhaps call a tool, perhaps store, and then respond."
-    parts = product(["", "ask"], ["", "plan"], ["query " * n for n in range(4)], ["", "store", "respond store"])
-    sequences = (" ".join([*own, "respond"]).split() for own in parts)
+    choices = product(["", "ask"], ["", "plan"], ["query " * n for n in range(4)], ["", "store", "respond store"])
+    sequences = (" ".join([*own, "respond"]).split() for own in choices)
     return {" ".join(actions): _fixed(actions) for actions in sequences}
 
 # %% ../../nbs/kg/evaluate.ipynb #0ef9e592
 def play(env: Any, policy: ActionPolicy) -> QuestionState:
     "One episode."
-    state = env.reset()
-    while not state["done"].item():
-        state = env.step(state.set("action", torch.tensor([policy(state, env.base_env.inquiry)])))["next"]
-    inquiry: QuestionState = env.base_env.inquiry
-    return inquiry
+    observation = env.reset()
+    while not observation["done"].item():
+        observation = env.step(observation.set("action", torch.tensor([policy(observation, env.base_env.state)])))[
+            "next"
+        ]
+    state: QuestionState = env.base_env.state
+    return state
 
 
-def _outcome(question: GraphQuestion, inquiry: QuestionState, parts: dict[str, float]) -> dict[str, Any]:
-    answer = inquiry.spelt_as(inquiry.answer, question.answers)
+def _outcome(question: GraphQuestion, state: QuestionState, rewards: dict[str, float]) -> dict[str, Any]:
+    answer = state.spelt_as(state.answer, question.answers)
     return {
         "question": question.text,
         "group": question.group,
-        "answer": (inquiry.answer or [])[:100],
+        "answer": (state.answer or [])[:100],
         "hits_at_1": first_hits(answer, question.answers),
         "exact": set_f1(answer, question.answers) == 1,
-        "return": parts["total"],
-        "parts": parts,
-        "actions": inquiry.actions,
-        "calls": [call.worked for call in inquiry.calls],
-        "notices": inquiry.notices,
-        "wording": inquiry.linked.wording,
+        "return": rewards["total"],
+        "parts": rewards,
+        "actions": state.actions,
+        "calls": [call.worked for call in state.calls],
+        "notices": state.notices,
+        "wording": state.linked.wording,
     }
 
 
 def outcomes(env: Any) -> list[dict[str, Any]]:
     "A row for each episode that has ended in `env`."
     ended = zip(env.base_env.finished, env.transform[-1].totals, strict=True)
-    return [_outcome(question, inquiry, parts) for (question, inquiry), parts in ended]
+    return [_outcome(question, state, rewards) for (question, state), rewards in ended]
 
 # %% ../../nbs/kg/evaluate.ipynb #f83b4e7d
 _RECENT, _MOST_REPEATED = 2000, 200  # questions
 
 
 def score_policy(
-    world: AgentParts, config: Config, policy: ActionPolicy, questions: Sequence[GraphQuestion]
+    parts: AgentParts, config: Config, policy: ActionPolicy, questions: Sequence[GraphQuestion]
 ) -> list[dict[str, Any]]:
     again = random.Random(0).sample(list(questions[-_RECENT:]), min(len(questions) // 5, _MOST_REPEATED))
     asked = [*questions, *(replace(own, group="repeated") for own in again)]
-    env = make_graph_env(replace(world, facts=FactStore(config.graph)), config, iter(asked))
+    env = make_graph_env(replace(parts, facts=FactStore(config.graph)), config, iter(asked))
     for _ in asked:
         play(env, policy)
     return outcomes(env)

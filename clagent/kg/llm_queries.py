@@ -22,13 +22,13 @@ from ..rdf.sparql import QueryError, run_query
 def relation_picker(choose: Callable[[str, str, Sequence[str]], str]) -> QueryStage:
     "`choose` picks one of some actions, given an instruction and an observation."
 
-    def query(inquiry: QuestionState) -> str:
-        attempt = inquiry.attempt
-        options = {in_words(step): step for step in attempt.trail.steps()}
-        if not (attempt.hops_left and options):
+    def query(state: QuestionState) -> str:
+        execution = state.execution
+        options = {in_words(step): step for step in execution.walk.steps()}
+        if not (execution.hops_left and options):
             return NO_RELATION_LEFT
-        observation = walk_observation(inquiry.text, attempt.trail.path, list(options.values()))
-        return attempt.follow(options[choose(WALK_INSTRUCTION, observation, list(options))])
+        observation = walk_observation(state.text, execution.walk.path, list(options.values()))
+        return execution.follow(options[choose(WALK_INSTRUCTION, observation, list(options))])
 
     return query
 
@@ -36,42 +36,42 @@ def relation_picker(choose: Callable[[str, str, Sequence[str]], str]) -> QuerySt
 _LISTED, _FAILED = 40, "The query failed"
 
 
-def _topics(inquiry: QuestionState) -> str:
-    name, topics = inquiry.linked.name, inquiry.topics
+def _topics(state: QuestionState) -> str:
+    name, topics = state.linked.name, state.topics
     if any(isinstance(topic, ox.BlankNode) for topic in topics):
-        return f"{name} is ?topic, with FILTER({sparql_condition(inquiry.world.graph, topics, '?topic')})."
+        return f"{name} is ?topic, with FILTER({sparql_condition(state.parts.graph, topics, '?topic')})."
     return f"{name} is {' or '.join(map(str, topics))}." if topics else ""
 
 
-def _prompt(inquiry: QuestionState) -> list[tuple[str, str]]:
+def _prompt(state: QuestionState) -> list[tuple[str, str]]:
     system = ["Reply with one SPARQL SELECT query whose first variable is the answer."]
-    for kind, counts in inquiry.world.graph.schema().items():
+    for kind, counts in state.parts.graph.schema().items():
         commonest = sorted(counts, key=counts.__getitem__)[-_LISTED:]
         system.append(f"{kind.title()}: {' '.join(f'<{iri}>' for iri in commonest)}")
-    errors = [text for _, text in inquiry.messages if text.startswith(_FAILED)]
-    user = filter(None, [inquiry.text, _topics(inquiry), *inquiry.attempt.queries, *errors[-1:]])
+    errors = [text for _, text in state.messages if text.startswith(_FAILED)]
+    user = filter(None, [state.text, _topics(state), *state.execution.queries, *errors[-1:]])
     return [("system", "\n".join(system)), ("user", "\n".join(user))]
 
 # %% ../../nbs/kg/llm_queries.ipynb #241192bb
-def _name(inquiry: QuestionState, cell: str) -> str:
+def _name(state: QuestionState, cell: str) -> str:
     try:
         node = ox.NamedNode(cell) if ":" in cell else ox.BlankNode(cell)
     except ValueError:  # a value, not a node
         return cell
-    return inquiry.world.graph.label(node) if inquiry.world.graph.steps_at(node) else cell
+    return state.parts.graph.label(node) if state.parts.graph.steps_at(node) else cell
 
 
 def sparql_writer(speaker: Completer, kg: Kg) -> QueryStage:
-    def query(inquiry: QuestionState) -> str:
-        attempt, reply = inquiry.attempt, speaker(_prompt(inquiry), len(inquiry.actions)).text
+    def query(state: QuestionState) -> str:
+        execution, reply = state.execution, speaker(_prompt(state), len(state.actions)).text
         fenced = re.search(r"```(?:sparql)?(.*?)```", reply, re.S | re.I)
         text = (fenced[1] if fenced else reply).strip()
-        attempt.queries = [text]
+        execution.queries = [text]
         try:
-            rows, cut = run_query(inquiry.world.graph, text, kg.sparql_seconds, kg.sparql_rows)
+            rows, cut = run_query(state.parts.graph, text, kg.sparql_seconds, kg.sparql_rows)
         except QueryError as error:
             return f"{_FAILED}: {error}"
-        attempt.conclude(list(dict.fromkeys(_name(inquiry, next(iter(own.values()))) for own in rows if own)))
-        return f"The query gives {len(rows)} rows{', and more were cut off' * cut}: {', '.join(attempt.values[:5])}"
+        execution.conclude(list(dict.fromkeys(_name(state, next(iter(own.values()))) for own in rows if own)))
+        return f"The query gives {len(rows)} rows{', and more were cut off' * cut}: {', '.join(execution.values[:5])}"
 
     return query

@@ -40,8 +40,8 @@ def attach_stage(agent: GraphAgent) -> None:
         plan = stored_plan(run, trust_of(config))[0]
     else:
         plan, checkpoint = make_plan(config.model_copy(update={"kg": kg.model_copy(update={"train": False})})), None
-    own = agent.started.enter_context(closing(load_agent(replace(plan, reply_mode="free"), checkpoint)[0]))
-    agent.world.query_stage = (
+    own = agent.resources.enter_context(closing(load_agent(replace(plan, reply_mode="free"), checkpoint)[0]))
+    agent.parts.query_stage = (
         relation_picker(own.choose) if kg.query_stage == "walk" else sparql_writer(own.memory.speaker, kg)
     )
 
@@ -51,7 +51,7 @@ def from_checkpoint(config: Config, checkpoint: Path, folder: Path | None = None
     programs = [tuple(own) for own in read_record(checkpoint / "metadata.json")["programs"]]
     with ExitStack() as stack:
         agent = stack.enter_context(closing(GraphAgent(config, programs, folder)))
-        metadata = load_checkpoint(checkpoint, None, agent, agent.world.facts)
+        metadata = load_checkpoint(checkpoint, None, agent, agent.parts.facts)
         attach_stage(agent)
         stack.pop_all()
     return agent, metadata
@@ -68,25 +68,25 @@ def _load(folder: str | Path, overrides: Sequence[str], keep: bool, scoring: boo
         raise InputError(f"{run.folder} is not a run of `clagent kg train`.")
     config = reopened(run, overridden(run, layer), layer, ("",) if scoring else ())
     agent, metadata = from_checkpoint(config, checkpoint)
-    if metadata.get("graph") != agent.world.graph.digest:
+    if metadata.get("graph") != agent.parts.graph.digest:
         warnings.warn("The graph is not the one of training, so no stored fact is used or kept.", ClagentWarning, 2)
         agent.forget()
     elif keep and run.finished and Path(folder).expanduser().resolve() == run.folder.resolve():
-        agent.world.facts = agent.started.enter_context(closing(FactStore(config.graph, run.folder / "memory")))
+        agent.parts.facts = agent.resources.enter_context(closing(FactStore(config.graph, run.folder / "memory")))
     return agent
 
 
 def evaluate_graph_agent(folder: str | Path, overrides: Sequence[str] = (), baselines: bool = False) -> dict[str, Any]:
     "Its scores on the test questions, beside a random policy's. `baselines` adds each fixed sequence of actions."
     with closing(_load(folder, overrides, keep=False, scoring=True)) as agent:
-        world, config = agent.world, agent.config
-        questions = sample_of(split_questions(world.graph, config.kg)["test"], config.kg.test_limit)
-        rows = {"random": score_policy(world, config, at_random(config.seed), sample_of(questions, 200))}
-        rows["trained"] = score_policy(world, config, agent.policy, questions)
+        parts, config = agent.parts, agent.config
+        questions = sample_of(split_questions(parts.graph, config.kg)["test"], config.kg.test_limit)
+        rows = {"random": score_policy(parts, config, at_random(config.seed), sample_of(questions, 200))}
+        rows["trained"] = score_policy(parts, config, agent.policy, questions)
         fixed = fixed_policies() if baselines else {}
         return {
             "scores": {name: means_by_kind(own) for name, own in rows.items()},
-            "fixed": {name: means(score_policy(world, config, policy, questions)) for name, policy in fixed.items()},
+            "fixed": {name: means(score_policy(parts, config, policy, questions)) for name, policy in fixed.items()},
             "notices": sorted({notice for row in rows["trained"] for notice in row["notices"]})[:10],
         }
 

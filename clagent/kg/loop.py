@@ -89,7 +89,7 @@ class _State:
         "`chosen` has the place of each training question's program, or -1."
         if len(chosen) != len(self.questions["train"]):
             raise InputError("The questions have changed since this run began.")
-        self._chosen, programs = list(chosen), [*self.agent.world.planner.programs, ()]
+        self._chosen, programs = list(chosen), [*self.agent.parts.planner.programs, ()]
         own = [programs[place] for place in chosen]
         self.curriculum = make_curriculum(
             self.graph, self.questions["train"], own, next(iter(graph_tools(self.config)), "")
@@ -105,8 +105,8 @@ class _State:
         found = list(map(Searcher(self.graph, self.config).programs, train))
         _check_coverage(train, found)
         self.agent = GraphAgent(self.config, programs := shortlist(found), self.run.folder / "memory")
-        self.agent.world.facts.restore([])
-        loss = self.agent.world.planner.fit([link(self.graph, own.text).wording for own in train], found)
+        self.agent.parts.facts.restore([])
+        loss = self.agent.parts.planner.fit([link(self.graph, own.text).wording for own in train], found)
         attach_stage(self.agent)
         self._order([_shortest(programs, own) for own in found])
         self.run.rewind(-1)
@@ -121,16 +121,16 @@ class _State:
         return sample_of(self.questions["test"], self.config.kg.test_limit)
 
     def _score(self, policy: ActionPolicy, questions: Sequence[GraphQuestion]) -> list[dict[str, Any]]:
-        return score_policy(self.agent.world, self.config, policy, questions)
+        return score_policy(self.agent.parts, self.config, policy, questions)
 
     def _log(self, row: dict[str, Any]) -> None:
         self.run.log({"step": self.step, **row, "timing_s/total": self._keeper.seconds})
         if self._keeper.due(self.step):
             where = {"stage": self.curriculum.stage, "chosen": self._chosen, "graph": self.graph.digest}
-            self._keeper.save(self.step, self._write, **where, programs=self.agent.world.planner.programs)
+            self._keeper.save(self.step, self._write, **where, programs=self.agent.parts.planner.programs)
 
     def _write(self, folder: Path, notes: dict[str, Any]) -> None:
-        save_checkpoint(folder, None, self.agent, self.agent.world.facts, notes)
+        save_checkpoint(folder, None, self.agent, self.agent.parts.facts, notes)
 
 # %% ../../nbs/kg/loop.ipynb #508d70df
 _VALIDATION_QUESTIONS = 15  # of each kind
@@ -139,17 +139,17 @@ _FEWEST_TO_JUDGE = 5  # episodes of a stage in one step
 
 class _Training(_State):
     def train(self) -> None:
-        kg, world, start, self.step = self.config.kg, self.agent.world, self._keeper.seconds, self.step + 1
+        kg, parts, start, self.step = self.config.kg, self.agent.parts, self._keeper.seconds, self.step + 1
         rng, stage = random.Random(derive_seed(self.config.seed, "questions", self.step)), STAGES[self.curriculum.stage]
-        env = make_graph_env(world, self.config, self.curriculum.questions(world.facts, rng, kg.curriculum))
+        env = make_graph_env(parts, self.config, self.curriculum.questions(parts.facts, rng, kg.curriculum))
         row = {"task": stage if kg.curriculum else "all stages", **self.agent.controller.step(env, kg.frames)}
         episodes, freq = outcomes(env), self.config.trainer.test_freq
         for question in (episode["question"] for episode in episodes if episode["parts"]["knowledge_gain"] < 0):
-            world.facts.drop(world.facts.from_source(" ".join(question.split())))  # it may have stored a wrong answer
+            parts.facts.drop(parts.facts.from_source(" ".join(question.split())))  # it may have stored a wrong answer
         own = [episode["exact"] for episode in episodes if episode["group"] == stage]
         self.curriculum.record(fmean(own) if len(own) >= _FEWEST_TO_JUDGE else None, kg.advance_at)
         row |= _metrics("train", episodes) | _reward_parts(episodes)
-        row |= {"train/facts": len(world.facts.all), "timing_s/step": self._keeper.seconds - start}
+        row |= {"train/facts": len(parts.facts.all), "timing_s/step": self._keeper.seconds - start}
         if freq > 0 and self.step % freq == 0:
             questions = sample_of(self.questions["val"], _VALIDATION_QUESTIONS)
             row |= _metrics("val", self._score(self.agent.policy, questions))

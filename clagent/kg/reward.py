@@ -25,34 +25,34 @@ def _semantic(embedder: str, question: str, answer: Sequence[str], gold: Sequenc
     return min(1.0, max(0.0, float(given @ wanted) - floor) / max(1e-6, 1 - floor)) * min(1, len(gold) / len(answer))
 
 # %% ../../nbs/kg/reward.ipynb #4d139163
-def _progress(inquiry: QuestionState) -> float:
-    if inquiry.recalled:
+def _progress(state: QuestionState) -> float:
+    if state.recalled:
         return 1.0
-    if known_facts(inquiry) and not inquiry.stored:
+    if known_facts(state) and not state.stored:
         return 0.0
-    best = inquiry.likeliest
+    best = state.likeliest
     needs_plan = len(best) > 1
-    done = hops_done(inquiry.attempt, best) + (needs_plan and inquiry.planned)
+    done = hops_done(state.execution, best) + (needs_plan and state.planned)
     return done / max(1, len(hops_of(best)) + needs_plan)
 
 # %% ../../nbs/kg/reward.ipynb #7c118218
-def reward_parts(inquiry: QuestionState, gold: Sequence[str], embedder: str | None) -> dict[str, float]:
-    "What `inquiry` has earned so far, by part. A step's reward is the change in these."
-    answer = inquiry.spelt_as(inquiry.answer, gold)
-    calls = inquiry.calls
+def reward_parts(state: QuestionState, gold: Sequence[str], embedder: str | None) -> dict[str, float]:
+    "What `state` has earned so far, by part. A step's reward is the change in these."
+    answer = state.spelt_as(state.answer, gold)
+    calls = state.calls
     right, close, gain = set_f1(answer, gold), 0.0, 0.0
     if answer and embedder:
-        close = 1.0 if right == 1 else _semantic(embedder, inquiry.text, answer, gold)
-    if inquiry.stored and inquiry.answer is not None:
-        gain = 1.0 if set_f1(inquiry.spelt_as(inquiry.stored, gold), gold) == 1 else -1.0
+        close = 1.0 if right == 1 else _semantic(embedder, state.text, answer, gold)
+    if state.stored and state.answer is not None:
+        gain = 1.0 if set_f1(state.spelt_as(state.stored, gold), gold) == 1 else -1.0
     repeated_calls = len(calls) - len({(call.tool, call.argument) for call in calls})
     return {
         "correctness": right,
         "semantic": close,
         "tool_success": right * any(call.worked for call in calls) - repeated_calls,
-        "knowledge_gain": gain - max(0, inquiry.actions.count("store") - 1),
-        "progress": _progress(inquiry),
-        "step_cost": -len(inquiry.actions),
+        "knowledge_gain": gain - max(0, state.actions.count("store") - 1),
+        "progress": _progress(state),
+        "step_cost": -len(state.actions),
     }
 
 

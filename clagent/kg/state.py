@@ -23,7 +23,7 @@ from ..rdf.paths import Steps, Walk, as_sparql, spelt_as
 @dataclass
 class ProgramState:
     program: Steps
-    trail: Walk
+    walk: Walk
     values: list[str] = field(default_factory=list)  # the answer so far
     queries: list[str] = field(default_factory=list)
     failed: bool = False  # the graph gave nothing
@@ -32,7 +32,7 @@ class ProgramState:
 
     @property
     def hops_left(self) -> Steps:
-        return () if self.failed or self.concluded else hops_of(self.program)[len(self.trail.path) :]
+        return () if self.failed or self.concluded else hops_of(self.program)[len(self.walk.path) :]
 
     @property
     def needs_tool(self) -> bool:
@@ -40,8 +40,8 @@ class ProgramState:
 
     def follow(self, step: str) -> str:
         "Take `step`, and say what was found."
-        self.trail.follow(step)
-        self.values, self.queries = self.trail.names(), [as_sparql(self.trail)]
+        self.walk.follow(step)
+        self.values, self.queries = self.walk.names(), [as_sparql(self.walk)]
         self.failed = not self.values
         return f"{step} gives {len(self.values)}: {', '.join(self.values[:5])}"
 
@@ -49,17 +49,17 @@ class ProgramState:
         self.values, self.failed, self.concluded = values, not values, True
 
 # %% ../../nbs/kg/state.ipynb #a54d0ad3
-def leads_to(attempt: ProgramState, program: Steps) -> bool:
-    "Whether `program` can go on from where `attempt` stands."
-    path = attempt.trail.path
-    return path == program[: len(path)] and (program == attempt.program or not attempt.called)
+def leads_to(execution: ProgramState, program: Steps) -> bool:
+    "Whether `program` can go on from where `execution` stands."
+    path = execution.walk.path
+    return path == program[: len(path)] and (program == execution.program or not execution.called)
 
 
-def hops_done(attempt: ProgramState, program: Steps) -> int:
+def hops_done(execution: ProgramState, program: Steps) -> int:
     "How many of the hops of `program` have found something."
-    path, hops = attempt.trail.path, hops_of(program)
-    taken = len(hops) if attempt.concluded else len(path) if path == hops[: len(path)] else 0
-    return max(0, taken - attempt.failed)
+    path, hops = execution.walk.path, hops_of(program)
+    taken = len(hops) if execution.concluded else len(path) if path == hops[: len(path)] else 0
+    return max(0, taken - execution.failed)
 
 # %% ../../nbs/kg/state.ipynb #3420be3e
 QueryStage = Callable[["QuestionState"], str]  # takes it further, and says what was found
@@ -85,8 +85,8 @@ class Call(NamedTuple):
 class QuestionState:
     "The state of one question. `user` replies to a refining question."
 
-    def __init__(self, world: AgentParts, text: str, user: Callable[[str], str] = lambda question: "") -> None:
-        self.world, self.text, self.user, self.linked = world, " ".join(text.split()), user, link(world.graph, text)
+    def __init__(self, parts: AgentParts, text: str, user: Callable[[str], str] = lambda question: "") -> None:
+        self.parts, self.text, self.user, self.linked = parts, " ".join(text.split()), user, link(parts.graph, text)
         self.messages = [("user", text)]
         self.actions, self.notices, self.calls = list[str](), list[str](), list[Call]()
         self.call: tuple[str, str] | None = None  # one that waits for a transform
@@ -98,10 +98,12 @@ class QuestionState:
         self.start(self.linked.topics)
 
     def start(self, topics: Sequence[Node]) -> None:
-        self.topics, trail = tuple(topics), Walk(self.world.graph, topics)
-        self.readings = self.world.planner.ranked(self.linked.wording, starts_with(trail.steps()))
-        self.likeliest: Steps = next(iter(self.readings), ())
-        self.attempt = ProgramState(next((own for own in self.readings if self.planned or len(own) == 1), ()), trail)
+        self.topics, walk = tuple(topics), Walk(self.parts.graph, topics)
+        self.program_probabilities = self.parts.planner.ranked(self.linked.wording, starts_with(walk.steps()))
+        self.likeliest: Steps = next(iter(self.program_probabilities), ())
+        self.execution = ProgramState(
+            next((own for own in self.program_probabilities if self.planned or len(own) == 1), ()), walk
+        )
 
     @property
     def unclear(self) -> bool:
@@ -110,36 +112,36 @@ class QuestionState:
 
     def spelt_as(self, values: Sequence[str] | None, gold: Sequence[str]) -> list[str]:
         "`values` for marking: any label of a node is right."
-        walked = not (self.recalled or self.attempt.concluded or self.attempt.called)
-        return spelt_as(self.world.graph, values or [], gold, self.attempt.trail.reached[-1] if walked else None)
+        walked = not (self.recalled or self.execution.concluded or self.execution.called)
+        return spelt_as(self.parts.graph, values or [], gold, self.execution.walk.reached[-1] if walked else None)
 
 # %% ../../nbs/kg/state.ipynb #3f08bf57
-def due_call(inquiry: QuestionState) -> tuple[str, str] | None:
-    attempt = inquiry.attempt
-    return call_of(attempt.program, attempt.values, inquiry.linked) if attempt.needs_tool else None
+def due_call(state: QuestionState) -> tuple[str, str] | None:
+    execution = state.execution
+    return call_of(execution.program, execution.values, state.linked) if execution.needs_tool else None
 
 
-def end_call(inquiry: QuestionState, result: str, worked: bool) -> None:
+def end_call(state: QuestionState, result: str, worked: bool) -> None:
     "Give the waiting call its `result`."
-    tool, argument = inquiry.call or ("", "")
-    inquiry.calls.append(Call(tool, argument, worked))
-    inquiry.messages.append(("tool", result))
-    inquiry.call = None
+    tool, argument = state.call or ("", "")
+    state.calls.append(Call(tool, argument, worked))
+    state.messages.append(("tool", result))
+    state.call = None
     if worked:
-        inquiry.attempt.values = [part.strip() for part in result.split("|") if part.strip()]
+        state.execution.values = [part.strip() for part in result.split("|") if part.strip()]
     else:
-        inquiry.notices.append(f"{result} This answer is from the graph alone.")
+        state.notices.append(f"{result} This answer is from the graph alone.")
 
 # %% ../../nbs/kg/state.ipynb #17585d6a
-def fact_key(inquiry: QuestionState) -> tuple[str, str]:
+def fact_key(state: QuestionState) -> tuple[str, str]:
     "The subject and the relation of its facts. A name that is shared gets its node beside it."
-    topics, linked = inquiry.topics, inquiry.linked
-    name = inquiry.world.graph.label(topics[0]) if topics else inquiry.text
+    topics, linked = state.topics, state.linked
+    name = state.parts.graph.label(topics[0]) if topics else state.text
     nodes = topics if len(topics) < len(linked.topics) else ()
-    return " ".join([name, *map(str, nodes)]), " ".join(["/".join(inquiry.attempt.program), *linked.numbers])
+    return " ".join([name, *map(str, nodes)]), " ".join(["/".join(state.execution.program), *linked.numbers])
 
 
-def known_facts(inquiry: QuestionState) -> list[Fact]:
-    subject, relation = fact_key(inquiry)
-    about = inquiry.world.facts.about(subject)
-    return [own for own in about if own.source == inquiry.text or (inquiry.planned and own.relation == relation)]
+def known_facts(state: QuestionState) -> list[Fact]:
+    subject, relation = fact_key(state)
+    about = state.parts.facts.about(subject)
+    return [own for own in about if own.source == state.text or (state.planned and own.relation == relation)]

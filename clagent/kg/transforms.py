@@ -48,7 +48,7 @@ class ActionHistory(_ObservationTransform):
     key, size = "conversation_context", 2 * len(ACTIONS)
 
     def values(self, env: GraphEnv, stepped: Any) -> list[float]:
-        taken = env.inquiry.actions
+        taken = env.state.actions
         return [*(float(taken[-1:] == [own]) for own in ACTIONS), *(taken.count(own) / 3 for own in ACTIONS)]
 
 # %% ../../nbs/kg/transforms.ipynb #3a21cc76
@@ -62,16 +62,16 @@ class ToolCalls(_ObservationTransform):
         self._tools, self._lasting = dict(tools), lasting
 
     def values(self, env: GraphEnv, stepped: Any) -> list[float]:
-        inquiry = env.inquiry
-        if (call := inquiry.call) and call[0] in self._tools:
+        state = env.state
+        if (call := state.call) and call[0] in self._tools:
             name, argument = call
             try:
-                end_call(inquiry, str(self._tools[name](argument)), worked=True)
+                end_call(state, str(self._tools[name](argument)), worked=True)
             except ToolError as error:
-                end_call(inquiry, f"The tool {name} failed: {error}", worked=False)
-            inquiry.lasting &= self._lasting
+                end_call(state, f"The tool {name} failed: {error}", worked=False)
+            state.lasting &= self._lasting
             stepped.update(env.observed())
-        return [due_call(inquiry) is not None, bool(inquiry.calls), not all(own.worked for own in inquiry.calls)]
+        return [due_call(state) is not None, bool(state.calls), not all(own.worked for own in state.calls)]
 
 # %% ../../nbs/kg/transforms.ipynb #290d1d2a
 class _HybridReward(_ObservationTransform):
@@ -89,7 +89,7 @@ class _HybridReward(_ObservationTransform):
         return fresh.set(self.key, torch.zeros(1, self.size))
 
     def values(self, env: GraphEnv, stepped: Any) -> list[float]:
-        earlier, self._earned = self._earned, reward_parts(env.inquiry, env.question.answers, self._embedder)
+        earlier, self._earned = self._earned, reward_parts(env.state, env.question.answers, self._embedder)
         change = {name: self._earned[name] - earlier[name] for name in earlier}
         stepped.set("reward", row([weighted(change, self._weights)]))
         if stepped["done"].item():
@@ -109,7 +109,7 @@ def _tool_transforms(config: Config) -> list[ToolCalls]:
 
 
 def make_graph_env(
-    world: AgentParts, config: Config, questions: Iterator[GraphQuestion], history: bool = False, rewarded: bool = True
+    parts: AgentParts, config: Config, questions: Iterator[GraphQuestion], history: bool = False, rewarded: bool = True
 ) -> Any:
     "The environment with the transforms that `config` asks for."
     kg, transforms = config.kg, list[_ObservationTransform](_tool_transforms(config))
@@ -117,4 +117,4 @@ def make_graph_env(
         transforms.append(ActionHistory())
     if rewarded:
         transforms.append(_HybridReward(kg.reward, kg.embedder))
-    return TransformedEnv(GraphEnv(world, questions, kg.max_actions, history), Compose(*transforms))
+    return TransformedEnv(GraphEnv(parts, questions, kg.max_actions, history), Compose(*transforms))

@@ -115,27 +115,27 @@ class Walk:
         return steps_from(self.graph, self.reached[-1])
 
 # %% ../../nbs/rdf/paths.ipynb #3b96853c
-def as_sparql(trail: Walk) -> str:
-    graph, topics = trail.graph, trail.topics
-    lines = [f"SELECT DISTINCT ?x{len(trail.path)} WHERE {{"]
+def as_sparql(walk: Walk) -> str:
+    graph, topics = walk.graph, walk.topics
+    lines = [f"SELECT DISTINCT ?x{len(walk.path)} WHERE {{"]
     if any(isinstance(topic, ox.BlankNode) for topic in topics):
         lines.append(f"FILTER({sparql_condition(graph, topics, '?x0')})")
     else:
         lines.append(f"VALUES ?x0 {{ {' '.join(map(str, topics))} }}")
-    for place, step in enumerate(trail.path):
+    for place, step in enumerate(walk.path):
         start, end = f"?x{place}", f"?x{place + 1}"
         not_back = f" FILTER(!({sparql_condition(graph, topics, end)}))" if place else ""
         lines.append(f"{graph.pattern(step, start, end)} .{not_back}")
     return "\n  ".join(lines) + "\n}"
 
 # %% ../../nbs/rdf/paths.ipynb #29ec396c
-def evidence(trail: Walk, limit: int) -> list[tuple[str, str, str]]:
-    "The triples that lead to the end of `trail`."
-    graph, wanted, found = trail.graph, set(trail.reached[-1]), list[tuple[str, str, str]]()
-    for step, starts in zip(reversed(trail.path), reversed(trail.reached[:-1]), strict=True):
+def evidence(walk: Walk, limit: int) -> list[tuple[str, str, str]]:
+    "The triples that lead to the end of `walk`."
+    graph, wanted, found = walk.graph, set(walk.reached[-1]), list[tuple[str, str, str]]()
+    for step, starts in zip(reversed(walk.path), reversed(walk.reached[:-1]), strict=True):
         pairs = [(start, end) for start in starts for end in graph.neighbours(start, step) if end in wanted]
         pairs.sort(key=lambda pair: (graph.label(pair[1]), graph.label(pair[0])))
-        del pairs[limit // len(trail.path) :]
+        del pairs[limit // len(walk.path) :]
         wanted, names = {start for start, _ in pairs}, [(graph.label(a), graph.label(b)) for a, b in pairs]
         found = [(b, step[1:], a) if step[0] == "^" else (a, step, b) for a, b in names] + found
     return found
@@ -144,12 +144,12 @@ def evidence(trail: Walk, limit: int) -> list[tuple[str, str, str]]:
 _MOST_ENDS = 2000  # a path that reaches more nodes is no answer
 
 
-def remaining_steps(trail: Walk, hops: int, answers: Sequence[str]) -> Steps | None:
-    "The steps that make `trail` `hops` long, with one of the `answers` first at its end."
-    done, ends = len(trail.path), {}
-    for path, reached in walks(trail.graph, trail.topics, hops):
-        if len(path) == hops and path[:done] == trail.path and len(reached) <= _MOST_ENDS:
-            ends[path] = spelt_as(trail.graph, trail.graph.ranked(reached), answers, reached)
+def remaining_steps(walk: Walk, hops: int, answers: Sequence[str]) -> Steps | None:
+    "The steps that make `walk` `hops` long, with one of the `answers` first at its end."
+    done, ends = len(walk.path), {}
+    for path, reached in walks(walk.graph, walk.topics, hops):
+        if len(path) == hops and path[:done] == walk.path and len(reached) <= _MOST_ENDS:
+            ends[path] = spelt_as(walk.graph, walk.graph.ranked(reached), answers, reached)
     winning = (path for path, names in ends.items() if first_hits(names, answers))
     best = max(winning, key=lambda path: (set_f1(ends[path], answers), -"".join(path).count("^")), default=None)
     return best[done:] if best else None
