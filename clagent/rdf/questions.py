@@ -15,13 +15,13 @@ from itertools import islice, product
 from pathlib import Path
 
 from ..core.errors import InputError
+from ..files.csv_json import split_line
 from ..files.rows import as_text
 from ..files.tables import MAX_TABLE_BYTES, read_table
 from ..files.text import read_text
 from .graph import StaticGraph
 from .linking import MAX_QUESTION_CHARS, link
 from .paths import Walk
-from .triples_csv import split_cells
 
 # %% ../../nbs/rdf/questions.ipynb #c7309c66
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ _ROLES = {
 def _cells(path: str) -> Iterator[tuple[str, object, object, object]]:
     if Path(path).suffix.lower() in (".tsv", ".txt", ".tab"):
         lines = enumerate(read_text(path, MAX_TABLE_BYTES).split("\n"), 1)
-        rows = [(number, [cell.strip() for cell in split_cells(line, "\t")]) for number, line in lines if line.strip()]
+        rows = [(number, [cell.strip() for cell in split_line(line, "\t")]) for number, line in lines if line.strip()]
         has_header = any(_COLUMN_NAME.fullmatch(cell) for _, row in rows[:3] for cell in row)
         if rows and len(rows[0][1]) > 1 and not has_header:
             asking = [sum(bool(_ASKING.search("".join(row[at : at + 1]))) for _, row in rows) for at in (0, 1)]

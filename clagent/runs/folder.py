@@ -21,8 +21,7 @@ from filelock import FileLock, Timeout
 
 from ..core.errors import InputError
 from ..core.records import Episode, Tokens
-from ..files.journal import read_journal
-from ..files.json_lines import append_lines
+from ..files.journal import append_lines, read_journal
 from ..files.text import write_text
 from .inputs import current_inputs
 from .run import FORMAT, RUN_LOCK, Run

@@ -27,7 +27,7 @@ from ..core.errors import InputError
 from ..core.fingerprint import fingerprint
 from ..envs.registry import ENVS, is_table
 from ..files.cache import cached_by_file
-from ..files.excel_parquet import hub_grid
+from ..files.excel_parquet import hub_table
 from ..files.rows import check_limit
 from ..memory.base import MEMORIES
 from .run import Run, validate_record
@@ -143,7 +143,7 @@ def _questions_digest(items: Iterable[Item]) -> str:
 def _hub_digest(source: str, benchmark: str | None) -> str:
     if benchmark:
         return _questions_digest(load_items(Benchmark.model_validate_json(benchmark)))
-    return _rows_digest(hub_grid(source, _WHOLE_BYTES).rows)
+    return _rows_digest(hub_table(source, _WHOLE_BYTES).rows)
 
 
 def _hub_inputs(config: Config) -> Iterator[tuple[Key, str, str]]:

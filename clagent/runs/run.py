@@ -25,7 +25,7 @@ from ..config.training import Config
 from ..config.yaml import read_yaml, unescaped
 from ..core.errors import InputError, printable
 from ..eval.transfer import row_names
-from ..files.json_lines import parse_line
+from ..files.journal import parse_line
 from ..files.rows import invalid_cell_reason
 from ..files.text import existing_file, read_text
 
