@@ -17,7 +17,8 @@ HOUSE_COLOURS = "Red Blue Green Yellow White Black Orange Purple Brown Pink Grey
 
 def generate_stream(stream: GeneratedStream) -> tuple[list[str], dict[str, CustomEnv]]:
     "The tags of a stream of houses, and their settings."
-    rng, houses = random.Random(derive_seed("stream", stream.seed)), [0]
+    rng = random.Random(derive_seed("stream", stream.seed))
+    houses = [0]
     while len(houses) < stream.length:
         earlier = sorted(set(houses) - {houses[-1]})
         returns = rng.random() < stream.recurrence or max(houses) + 1 == len(HOUSE_COLOURS)

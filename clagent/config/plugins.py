@@ -27,7 +27,7 @@ _REGISTERS = re.compile(r"\bregister_(cl_method|env|memory|tool|agent)\b")
 _MARKED = re.compile(r"^#\s*\|\s*exporti?\s*$", re.MULTILINE)
 
 
-def _python(source: str) -> str:
+def _without_magics(source: str) -> str:
     try:
         ast.parse(source)
     except SyntaxError:
@@ -35,7 +35,7 @@ def _python(source: str) -> str:
     return source
 
 
-def _needed(source: str) -> list[ast.stmt]:
+def _needed_statements(source: str) -> list[ast.stmt]:
     if _MARKED.search(source):
         return ast.parse(source).body
     try:
@@ -44,10 +44,10 @@ def _needed(source: str) -> list[ast.stmt]:
         if _REGISTERS.search(source):
             raise
         return []  # a cell in another language, or an unfinished one
-    imports = [each for each in statements if isinstance(each, ast.Import | ast.ImportFrom)]
-    places = (n for n, each in enumerate(statements) if each not in imports and _REGISTERS.search(ast.unparse(each)))
+    imports = [statement for statement in statements if isinstance(statement, ast.Import | ast.ImportFrom)]
+    places = (n for n, node in enumerate(statements) if node not in imports and _REGISTERS.search(ast.unparse(node)))
     last = max(places, default=-1)
-    return [each for n, each in enumerate(statements) if n <= last or each in imports]
+    return [statement for n, statement in enumerate(statements) if n <= last or statement in imports]
 
 # %% ../../nbs/config/plugins.ipynb #bf88cb60
 def plugin_cells(path: Path) -> Iterator[tuple[int, str, ast.Module]]:
@@ -59,13 +59,12 @@ def plugin_cells(path: Path) -> Iterator[tuple[int, str, ast.Module]]:
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"The plug-in {path} is not a notebook: {error!r}") from None
     for number, source in sources.items():
-        python = _python(source)
+        python = _without_magics(source)
         try:
-            yield number, python, ast.Module(_needed(python), [])
+            yield number, python, ast.Module(_needed_statements(python), [])
         except SyntaxError as error:
-            raise InputError(
-                f"The plug-in {path} failed at line {error.lineno} of cell {number}: {error.msg}"
-            ) from None
+            place = f"line {error.lineno} of cell {number}"
+            raise InputError(f"The plug-in {path} failed at {place}: {error.msg}") from None
 
 # %% ../../nbs/config/plugins.ipynb #00ca9c30
 PLUGIN_PREFIX = "_clagent_plugin_"  # of a plug-in's name as a module
