@@ -19,7 +19,7 @@ from clagent.rl.demonstrations import Demonstration
 from clagent.rl.learner import LocalLearner
 from clagent.rl.player import ModelPlayer
 from clagent.rl.rollout import rollout
-from clagent.rl.teacher import Teacher
+from clagent.rl.sft import Teacher
 from clagent.runs.checkpoint import load_checkpoint, save_checkpoint
 
 THINKING = """qwen3 qwen3_5_think qwen3_5_nothink qwen3_thinking_2507 deepseek_r1_distill deepseek_r1_distill_v2

@@ -7,7 +7,8 @@ import torch
 from clagent.config.training import Algorithm
 from clagent.core.records import Episode, Sample, Turn
 from clagent.rl.advantages import compute_advantages
-from clagent.rl.loss import clipped_loss, kl_estimate, value_loss
+from clagent.rl.critic import value_loss
+from clagent.rl.loss import clipped_loss, kl_estimate
 
 pytestmark = [pytest.mark.scale, pytest.mark.parametrize("seed", range(5))]
 WIDTH = 40

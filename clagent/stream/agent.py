@@ -38,8 +38,8 @@ from ..policy.thought_reply import THINK_END, sample_thought_then_action
 from ..rl.learner import LocalLearner
 from ..rl.player import ModelPlayer
 from ..rl.prompting import PromptedPlayer
+from ..rl.sft import warm_start
 from ..rl.step import train_step
-from ..rl.warm_start import warm_start
 from ..runs.checkpoint import load_checkpoint, save_checkpoint
 from .plan import Plan
 
