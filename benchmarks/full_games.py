@@ -13,7 +13,8 @@ from tables import Rows
 import clagent
 from clagent.config.load import load_config
 from clagent.envs.task import make_tasks
-from clagent.eval.scores import solver_score
+from clagent.eval.scores import rule_score
+from clagent.rl.rollout import RunningEpisode
 
 SOKOBAN = ["tasks=[CoordSokoban]", "algorithm={adv_estimator:graphgpo,high_level_gamma:0.8}"]
 SOKOBAN += ["es_manager.train={env_groups:4,group_size:8}", "actor_rollout_ref.actor.optim.lr=1e-4"]
@@ -28,6 +29,11 @@ RAGEN = ["agent_proxy={max_actions_per_turn:2,max_turn:5}", "actor_rollout_ref.r
 NO_SLIPS = "custom_envs.CoordFrozenLake.env_config.slippery=false"
 
 
+def solver_action(running: RunningEpisode) -> str | None:
+    """The environment's solver plans again before each action."""
+    return next(iter(running.env.solve() or ()), None)
+
+
 def scores(run: clagent.Run) -> Rows:
     results, table, tasks = run.results, run.results["success"], make_tasks(run.config)
     cost = pd.read_json(run.folder / "cost.json", typ="series")
@@ -38,7 +44,10 @@ def scores(run: clagent.Run) -> Rows:
         imitated["before_reward"] = clagent.evaluate(checkpoint)["success"][0]
     return [
         {"task": tag, "problems": results["problems"][column], "random": results["random"][column]}
-        | {"rule": results["heuristic"][column], "solver": solver_score(tasks[tag], results["problems"][column])}
+        | {
+            "rule": results["heuristic"][column],
+            "solver": rule_score(solver_action, tasks[tag], results["problems"][column]),
+        }
         | {"untrained": table[0][column], "after_own_stage": own_stage[column], "final": table[-1][column]}
         | imitated
         | {"minutes": cost["seconds"] / 60, "peak_gb": cost["peak_gb"]}

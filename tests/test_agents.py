@@ -15,11 +15,16 @@ from strands.models.openai import OpenAIModel
 
 import clagent
 from clagent.config.load import load_config
-from clagent.config.training import Config
+from clagent.config.training import Config, CustomEnv
 from clagent.envs.task import Task
-from clagent.eval.memories import solver_measures
+from clagent.policy.chat import Chat
 from clagent.policy.testing import tiny_tokenizer
+from clagent.rl.demonstrations import Solver
+from clagent.rl.episode_metrics import episode_metrics
 from clagent.rl.logprobs import forward
+from clagent.rl.player import ModelPlayer
+from clagent.rl.rollout import rollout
+from clagent.rl.sft import Teacher
 from clagent.runs import agent as agents
 from clagent.stream.plan import make_plan
 
@@ -41,11 +46,24 @@ def test_mem1_trains_on_the_very_tokens_that_it_sampled(words, blank, small):
     assert max(len(episode.turns) for episode in episodes) > 2
 
 
-def test_a_solver_answers_sixteen_questions_in_a_quarter_of_the_context(data, tmp_path):
+def solver_metrics(memory, tokenizer, **settings):
+    limits = {"max_model_len": 10**6, "response_length": 512}
+    config = Config(memory=memory, mem1={"state_tokens": 512}, actor_rollout_ref={"rollout": limits})
+    task = Task("SearchQA", CustomEnv(env_config={"objectives": 16, **settings}))
+    teacher = Teacher(ModelPlayer(None, Chat(tokenizer), config, free=True, temperature=1.0), Solver())
+    return episode_metrics(rollout(teacher, task, task.problems("test", 2), 1, 0))
+
+
+def test_a_solver_answers_sixteen_generated_questions_in_half_the_context():
+    full, mem1 = (solver_metrics(memory, tiny_tokenizer()) for memory in ("full", "mem1"))
+    assert full["em"] == mem1["em"] == 16
+    assert mem1["peak_tokens_without_task"] < full["peak_tokens_without_task"] / 2
+
+
+def test_a_solver_answers_sixteen_questions_in_a_quarter_of_the_context(data):
     path = data / "hotpotqa" / "hotpotqa_100.json"
-    tiny_tokenizer([path.read_text()[:200_000]]).save_pretrained(tmp_path)
-    configs = (Config(memory=memory, model_path=str(tmp_path)) for memory in ("full", "mem1"))
-    full, mem1 = (solver_measures(config, {"path": str(path), "objectives": 16}, 2) for config in configs)
+    tokenizer = tiny_tokenizer([path.read_text()[:200_000]])
+    full, mem1 = (solver_metrics(memory, tokenizer, path=str(path)) for memory in ("full", "mem1"))
     assert full["em"] == mem1["em"] == 16 and full["turns"] == mem1["turns"]
     assert mem1["peak_tokens"] < full["peak_tokens"] / 4 and not (mem1["trimmed"] or full["trimmed"])
 
