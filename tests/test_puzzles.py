@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from clagent.core.errors import ClagentWarning, InputError
 from clagent.envs.check.main import check_env
-from clagent.envs.countdown.env import _evaluate, _solution
+from clagent.envs.countdown import arithmetic
 from clagent.envs.registry import make_env
 
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
@@ -63,9 +63,9 @@ def values(numbers):
 def test_countdown_solver_agrees_with_brute_force(numbers):
     reachable = values([Fraction(number) for number in numbers])
     for target in range(60):
-        solution = _solution(numbers, target)
+        solution = arithmetic.solution(numbers, target)
         assert (solution is not None) == (target in reachable)
-        assert solution is None or _evaluate(solution) == (sorted(numbers), target, None)
+        assert solution is None or arithmetic.evaluate(solution) == (sorted(numbers), target, None)
 
 
 def join(parts):
@@ -82,7 +82,7 @@ def join(parts):
     )
 )
 def test_expressions_have_their_exact_value(case):
-    assert _evaluate(case[0])[1] == case[1]
+    assert arithmetic.evaluate(case[0])[1] == case[1]
 
 
 @given(st.text() | st.text("0123456789+-*/()= ×÷$", max_size=12) | st.text("01459, rc=()", max_size=8))
