@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clagent.core.errors import ClagentWarning, InputError, RunError
-from clagent.envs.lean import checker as lean_process
+from clagent.envs.lean import checker as checker_module
 from clagent.envs.lean.checker import Checker, Theorem, find_lean
 from clagent.envs.lean.guard import landlock_version
 from clagent.envs.registry import make_env
@@ -206,14 +206,14 @@ def test_no_text_raises_or_proves_a_falsehood(text):
 
 
 def test_a_group_shares_answers_and_a_bounded_number_of_processes(monkeypatch):
-    asked, ask = [], lean_process._ask
+    asked, ask = [], checker_module.ask
 
     def counted(worker, request, *limits):
         asked.append((request and request[0], len(leans())))
         return ask(worker, request, *limits)
 
     envs = [make_env("Lean") for _ in range(32)]
-    monkeypatch.setattr(lean_process, "_ask", counted)
+    monkeypatch.setattr(checker_module, "ask", counted)
     assert len({(envs[0].identify(seed), envs[0].split(seed)) for seed in range(500)}) == 60 and not asked
     with ThreadPoolExecutor(32) as threads:
         steps = list(threads.map(lambda n: envs[n].step(f"have shared{n % 4} := h.1"), range(32)))
@@ -255,7 +255,7 @@ def test_a_crash_is_an_error_of_the_run_and_is_not_remembered():
         process.send_signal(signal.SIGKILL)
     with pytest.raises(RunError, match="stopped unexpectedly"):
         env.step("exact ⟨before.2, before.1⟩")
-    lean_process._POOL.stop()
+    checker_module._POOL.stop()
     assert not leans()
     assert env.step("exact ⟨before.2, before.1⟩")[3]["success"]
 
