@@ -15,8 +15,7 @@ from clagent.core.errors import InputError
 from clagent.core.seeds import derive_seed
 from clagent.envs.grid import MOVES
 from clagent.envs.registry import make_env
-from clagent.envs.sokoban.files import parse_level, read_levels
-from clagent.envs.sokoban.generator import generate_level
+from clagent.envs.sokoban.levels import generate_level, parse_level, read_levels
 from clagent.envs.sokoban.rules import shortest_solution
 
 BANDITS = ["Bandit", "BanditTest", "MiniBandit"]

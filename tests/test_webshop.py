@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from clagent.core.errors import ClagentWarning, InputError
 from clagent.envs.registry import make_env
-from clagent.envs.webshop.files import read_catalogue
+from clagent.envs.webshop.catalogue import read_catalogue
 from clagent.envs.webshop.reward import option_matches, purchase_reward
 
 

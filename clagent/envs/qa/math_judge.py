@@ -101,12 +101,11 @@ def _same_times(gold: str, answer: str) -> bool:
             hour = hour % 12 + (12 if half == "p" else 0)
         return 3600 * hour + 60 * minute + second
 
-    def same(first: tuple[str, ...], second: tuple[str, ...]) -> bool:
-        return seconds(first, second) == seconds(second, first)
-
     wanted, given = _TIME.findall(gold), _TIME.findall(answer)
     gold_rest, answer_rest = (re.findall(r"\d+|not|before|after", _TIME.sub(" ", text)) for text in (gold, answer))
-    return len(wanted) == len(given) and all(map(same, wanted, given)) and gold_rest == answer_rest
+    if len(wanted) != len(given) or gold_rest != answer_rest:
+        return False
+    return list(map(seconds, wanted, given)) == list(map(seconds, given, wanted))
 
 
 def _proportions(text: str) -> list[Fraction] | None:

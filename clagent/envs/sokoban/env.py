@@ -20,8 +20,7 @@ from ...core.seeds import derive_seed
 from .. import grid
 from ..grid import MINI_MOVES, MOVES, Cell, GridGame, MiniConfig, coordinates, digits, distance, seen_from
 from ..registry import register_env
-from .files import parse_level, read_levels
-from .generator import generate_level
+from .levels import generate_level, parse_level, read_levels
 from .rules import Level, next_push, shortest_solution
 
 # %% ../../../nbs/envs/sokoban/env.ipynb #7daa7cfa

@@ -18,8 +18,7 @@ from ...config.schema import Settings
 from ...core.errors import ClagentWarning, InputError
 from ..base import Env, Split, split_by_key
 from ..registry import register_env
-from .catalogue import Product, generate_catalogue
-from .files import read_catalogue
+from .catalogue import Product, generate_catalogue, read_catalogue
 from .pages import BACK, BUY, NEXT, PREVIOUS, Page, option_labels
 from .reward import Goal, purchase_reward, winning_choices
 from .shop import MAX_ACTIONS, Shop, suggested_searches

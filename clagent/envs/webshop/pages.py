@@ -35,11 +35,6 @@ def _item_lines(product: Product, chosen: dict[str, str]) -> list[str]:
         lines.append(f"{heading}: " + " ".join(f"[{labels[name, value]}]" for value in values))
     return lines
 
-
-def _tab_lines(product: Product, tab: str, length: int) -> list[str]:
-    text = product.description if tab == "description" else "\n".join(f"- {line}" for line in product.features)
-    return [f"{tab.capitalize()} of {product.id}:", _cut(text, length) or "None."]
-
 # %% ../../../nbs/envs/webshop/pages.ipynb #84988e5d
 @dataclass(frozen=True)
 class Page:
@@ -92,7 +87,9 @@ class Page:
             lines = [f'Results for "{_cut(self.query, 100)}": {count}']
             lines += [f"[{p.id}] {_cut(p.title, title_chars)} ${p.price:.2f}" for p in self.listed]
         elif self.tab:
-            lines = _tab_lines(self.product, self.tab, text_chars)
+            features = "\n".join(f"- {line}" for line in self.product.features)
+            text = self.product.description if self.tab == "description" else features
+            lines = [f"{self.tab.capitalize()} of {self.product.id}:", _cut(text, text_chars) or "None."]
         else:
             lines = _item_lines(self.product, self.chosen)
         return "\n".join([*lines, " ".join(f"[{label}]" for label in self._buttons())])

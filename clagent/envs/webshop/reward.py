@@ -47,21 +47,18 @@ def _has(product: Product, attribute: str) -> bool:
     return any(_alike(name, attribute) for name in product.attributes) or any(attribute in t.lower() for t in texts)
 
 # %% ../../../nbs/envs/webshop/reward.ipynb #71dcbcc8
-_COLOURS = re.findall(
-    r"\w+",
-    """alabaster apricot aqua ash asphalt azure banana beige black blue blush bordeaux bronze brown burgundy camel camo
-    caramel champagne charcoal cheetah chestnut chocolate christmas coffee cognac copper coral cranberry cream crystal
-    dark denim eggplant elephant espresso fuchsia gold granite grape graphite grass gray green grey heather indigo ivory
-    ivy khaki lavender lemon leopard light lilac lime magenta maroon mauve merlot midnight mint mocha multicolor
-    mushroom mustard natural navy nude olive orange peach pewter pink plum purple rainbow red rose royal rust sand
-    sapphire seashell silver skull slate steel stone stonewash sunflower tan taupe teal tiger turquoise violet walnut
-    wheat white wine yellow""",
-)
+_COLOURS = """alabaster apricot aqua ash asphalt azure banana beige black blue blush bordeaux bronze brown burgundy
+    camel camo caramel champagne charcoal cheetah chestnut chocolate christmas coffee cognac copper coral cranberry
+    cream crystal dark denim eggplant elephant espresso fuchsia gold granite grape graphite grass gray green grey
+    heather indigo ivory ivy khaki lavender lemon leopard light lilac lime magenta maroon mauve merlot midnight mint
+    mocha multicolor mushroom mustard natural navy nude olive orange peach pewter pink plum purple rainbow red rose
+    royal rust sand sapphire seashell silver skull slate steel stone stonewash sunflower tan taupe teal tiger
+    turquoise violet walnut wheat white wine yellow"""
 
 
 @lru_cache(maxsize=2**16)
 def _reduced(option: WantedOption) -> str:
-    return next((colour for colour in _COLOURS if colour in option), str(option))
+    return next((colour for colour in _COLOURS.split() if colour in option), str(option))
 
 
 def option_matches(chosen: str, wanted: WantedOption) -> bool:
@@ -69,13 +66,9 @@ def option_matches(chosen: str, wanted: WantedOption) -> bool:
     return _alike(_reduced(chosen), _reduced(wanted))
 
 # %% ../../../nbs/envs/webshop/reward.ipynb #e61dae73
-FUNCTION_WORDS = frozenset(
-    re.findall(
-        r"\w+",
-        """a an and are as at be but by for from if in into is it no not of on or our such that the their then there
-        these they this to was will with without you your""",
-    )
-)
+_FUNCTION_WORDS = """a an and are as at be but by for from if in into is it no not of on or our such that the their
+    then there these they this to was will with without you your"""
+FUNCTION_WORDS = frozenset(_FUNCTION_WORDS.split())
 
 
 def _nouns(title: str) -> list[str]:
