@@ -8,16 +8,16 @@ __all__ = ['MetaMathQAConfig', 'MetaMathQA']
 # %% ../../../nbs/envs/qa/metamathqa.ipynb #ff4e4c37
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import Field
 
 from ...config.schema import Settings
 from ...core.errors import ClagentWarning, InputError
 from ...core.optional import check_installed
-from ..base import Env, Split
 from .answers import normalised
 from .math_judge import MAX_ANSWER_CHARS, math_answer, same_math
+from .questions import Question, QuestionEnv
 from ..registry import register_env
 from ..splits import assign_splits
 from ...files.cache import cached
@@ -30,29 +30,18 @@ class MetaMathQAConfig(Settings):
     max_actions: int = Field(1, ge=1, le=20)
     "How many answers may be tried. A right one after k wrong ones earns 1/2^k."
 
-# %% ../../../nbs/envs/qa/metamathqa.ipynb #cfef4b1e
+# %% ../../../nbs/envs/qa/metamathqa.ipynb #4992d519
 def _families(links: list[tuple[str, str]]) -> list[str]:
     "The family of each (question, source) pair, whatever their order."
-    parent: dict[str, str] = {}
-    sources = {source for _, source in links}
+    from scipy.cluster.hierarchy import DisjointSet
 
-    def root(text: str) -> str:
-        while (above := parent.setdefault(text, text)) != text:
-            parent[text] = text = parent[above]
-        return text
-
-    for link in links:
-        first, second = sorted(map(root, link), key=lambda text: (text not in sources, text))
-        parent[second] = first
-    return [root(source) for _, source in links]
+    families = DisjointSet(text for link in links for text in link)
+    for question, source in links:
+        families.merge(question, source)
+    names = {families[source]: source for source in sorted((source for _, source in links), reverse=True)}
+    return [names[families[source]] for _, source in links]
 
 # %% ../../../nbs/envs/qa/metamathqa.ipynb #a8549592
-class _Problem(NamedTuple):
-    question: str
-    gold: str
-    split: Split | None
-
-
 def _parts(row: dict[str, Any]) -> tuple[str, str, str] | None:
     if not all(isinstance(cell, str) for cell in row.values()):
         return None
@@ -62,7 +51,7 @@ def _parts(row: dict[str, Any]) -> tuple[str, str, str] | None:
 
 
 @cached(4)
-def _problems(table: Table) -> list[_Problem]:
+def _problems(table: Table) -> list[Question]:
     parts = [_parts(row) for row in table.rows]
     rows = [part for part in parts if part is not None]
     if len(rows) < len(parts):
@@ -71,8 +60,9 @@ def _problems(table: Table) -> list[_Problem]:
         if not (rows and table.source.startswith("hf:")):
             raise InputError(f"{cause}. A solution ends with '#### 18', 'The answer is: 18' or '\\boxed{{18}}'.")
         warnings.warn(f"{cause}. Such rows are left out: {len(parts) - len(rows):,}.", ClagentWarning, 2)
-    splits = assign_splits(_families([(normalised(question), normalised(source)) for question, _, source in rows]))
-    return [_Problem(question, gold, split) for (question, gold, _), split in zip(rows, splits, strict=True)]
+    links = [(normalised(question), normalised(source)) for question, _, source in rows]
+    found = zip(rows, links, assign_splits(_families(links)), strict=True)
+    return [Question("", text, "", (gold,), key=key, split=split) for (text, gold, _), (key, _), split in found]
 
 # %% ../../../nbs/envs/qa/metamathqa.ipynb #070de6f2
 _COLUMNS = {"question": ["query", "question", "problem"], "answer": ["answer", "response", "solution"]}
@@ -80,49 +70,28 @@ _COLUMNS = {"question": ["query", "question", "problem"], "answer": ["answer", "
 
 @register_env("MetaMathQA")
 @register_env("MetamathQA")
-class MetaMathQA(Env):
+class MetaMathQA(QuestionEnv):
     "A mathematical problem, with one or more tries."
 
     def __init__(self, config: MetaMathQAConfig) -> None:
-        super().__init__(config)
         check_installed("math_verify", "math")  # importing it is left to the judge's process
         table = read_table(config.path, _COLUMNS, optional={"source": ["original_question"]}, max_bytes=10**9)
-        self._problems = _problems(table)
-        self.size = len(self._problems)
+        super().__init__(config, _problems(table))
         self.max_actions = config.max_actions
         self.instruction = "Solve the problem. The answer is a number or a LaTeX expression."
         if config.max_actions > 1:
             self.instruction += f" You have {config.max_actions} tries, and each wrong one halves the reward."
-        self.reset(0)
-
-    def reset(self, seed: int | None = None) -> tuple[str, dict[str, Any]]:
-        self._problem = self.rng.choice(self._problems) if seed is None else self._problems[seed % len(self._problems)]
-        self._wrong = 0
-        self._done = False
-        return self._problem.question, {}
 
     def step(self, action: str) -> tuple[str, float, bool, dict[str, Any]]:
         if self._done or (answer := math_answer(action)) is None:
-            return self._problem.question, 0.0, self._done, {"success": False, "valid": False}
-        if same_math(self._problem.gold, answer):
+            return self._question.text, 0.0, self._done, {"success": False, "valid": False}
+        if same_math(self._question.answers[0], answer):
             self._done = True
-            return "Right.", 0.5**self._wrong, True, {"success": True, "valid": True}
-        self._wrong += 1
-        self._done = self._wrong >= self.max_actions
-        observation = "Wrong." if self._done else f"{answer} is wrong. Try again.\n{self._problem.question}"
+            return "Right.", 0.5**self._wrong_answers, True, {"success": True, "valid": True}
+        self._wrong_answers += 1
+        self._done = self._wrong_answers >= self.max_actions
+        observation = "Wrong." if self._done else f"{answer} is wrong. Try again.\n{self._question.text}"
         return observation, 0.0, self._done, {"success": False, "valid": True}
 
     def solve(self) -> list[str]:
-        return [self._problem.gold]
-
-    def identify(self, seed: int) -> str:
-        return normalised(self._problems[seed % len(self._problems)].question)
-
-    def questions_of(self, seed: int) -> list[str]:
-        return [self.identify(seed)]
-
-    def split(self, seed: int) -> Split | None:
-        return self._problems[seed % len(self._problems)].split
-
-    def render(self) -> str:
-        return self._problem.question
+        return [self._question.answers[0]]

@@ -58,7 +58,8 @@ def generated() -> tuple[list[Passage], list[Objective]]:
 # %% ../../../nbs/envs/qa/passages.ipynb #9922291d
 def _row_passages(row: dict[str, Any]) -> tuple[list[Passage], list[str]]:
     "The passages of one question, and the titles of those that support its answer."
-    context, support = row["context"], row["support"]
+    context = row["context"]
+    support = row["support"]
     if isinstance(context, list) and all(isinstance(part, dict) for part in context):
         titles = [str(part["title"]) for part in context if part.get("is_supporting")]
         return [Passage(str(part["title"]), part["paragraph_text"].strip()) for part in context], titles

@@ -16,11 +16,10 @@ from pydantic import ConfigDict, Field
 
 from ...config.schema import Settings
 from ...core.errors import ClagentWarning, InputError
-from ..base import Env, Split
 from .answer_kinds import MAX_LABELS, detect_scoring, few, label_key, placeholders, quantity
 from .answers import answer_key, f1, normalised, number, replied_number
 from .columns import question_table
-from .questions import Question, questions
+from .questions import Question, QuestionEnv, questions
 from ..registry import register_env
 from ..splits import assign_splits
 from ...files.cache import cached
@@ -90,25 +89,24 @@ def _read(table: Table, max_chars: int | None) -> list[Question]:
     return [row.cut(max_chars) for row in rows] if max_chars else rows
 
 
-def _split(rows: list[Question], tests: list[Question]) -> tuple[list[Question], list[str], list[Split | None]]:
-    "The `rows` that are not among the `tests`, and then those. With the text that each is split by, and its split."
+def _with_splits(rows: list[Question], tests: list[Question]) -> list[Question]:
+    "The `rows` that are not among the `tests`, and then those, each with the `key` that it is split by and its split."
     keys = [normalised(row.stem) for row in rows + tests]
     if len(set(keys)) < len({row.text for row in rows + tests}) / 2:
         keys = [normalised(row.text) for row in rows + tests]
-    test_keys = keys[len(rows) :]
-    tested = set(test_keys)
-    kept = [index for index in range(len(rows)) if keys[index] not in tested]
-    keys = [keys[index] for index in kept]
-    splits = assign_splits(keys, test_keys)
-    splits += ["test"] * len(tests)
-    return [rows[index] for index in kept] + tests, keys + test_keys, splits
+    keyed = [row._replace(key=key) for row, key in zip(rows + tests, keys, strict=True)]
+    tests = [row._replace(split="test") for row in keyed[len(rows) :]]
+    tested = {row.key for row in tests}
+    rows = [row for row in keyed if row.key not in tested]
+    splits = assign_splits([row.key for row in rows], list(tested))
+    return [row._replace(split=split) for row, split in zip(rows, splits, strict=True)] + tests
 
 # %% ../../../nbs/envs/qa/table.ipynb #73fd9a01
 def _without_placeholders(rows: list[Question], config: TableConfig, column: str) -> list[Question]:
-    "`rows`, with no answers where there was only a placeholder."
+    "`rows`, with no answers and no split where there was only a placeholder."
     missing = placeholders([row.answers[0] for row in rows if row.answers], column)
     missing -= set(map(label_key, config.labels or ()))
-    rows = [row._replace(answers=()) if missing.issuperset(map(label_key, row.answers)) else row for row in rows]
+    rows = [row if set(map(label_key, row.answers)) - missing else row._replace(answers=(), split=None) for row in rows]
     if blank := [row.where for row in rows if not row.answers]:
         warnings.warn(f"{blank[0]} has no answer. Such rows are left out: {len(blank):,}.", ClagentWarning, 2)
     return rows
@@ -137,8 +135,6 @@ _INSTRUCTIONS = {
 
 class _Dataset(NamedTuple):
     questions: list[Question]
-    keys: list[str]  # what each is split by
-    splits: list[Split | None]
     scoring: str
     instruction: str
     labels: dict[str, str]
@@ -159,11 +155,10 @@ def _scoring(rows: list[Question], answers: list[str], config: TableConfig, colu
 def _dataset(table: Table, test_table: Table | None, config: TableConfig) -> _Dataset:
     column = table.columns["answer"]
     tests = _read(test_table, config.max_question_chars) if test_table else []
-    rows, keys, splits = _split(_read(table, config.max_question_chars), tests)
-    if tests and "train" not in splits:
+    rows = _with_splits(_read(table, config.max_question_chars), tests)
+    if tests and not any(row.split == "train" for row in rows):
         raise InputError(f"Every question of {table.source} is also in test_path, which leaves none to train on.")
     rows = _without_placeholders(rows, config, column)
-    splits = [split if row.answers else None for row, split in zip(rows, splits, strict=True)]
     answers = _distinct_answers(rows)
     scoring = _scoring(rows, answers, config, column)
     instruction = _INSTRUCTIONS[scoring]
@@ -172,9 +167,9 @@ def _dataset(table: Table, test_table: Table | None, config: TableConfig) -> _Da
         if config.scoring == "auto" and not few([quantity(answer) for answer in answers].count(None), len(answers)):
             instruction = _INSTRUCTIONS["exact"]
     labels = _labels(rows, config.labels) if scoring == "label" else {}
-    trained = Counter(label_key(row.answers[0]) for row, split in zip(rows, splits, strict=True) if split == "train")
+    trained = Counter(label_key(row.answers[0]) for row in rows if row.split == "train")
     commonest = max(labels.values(), key=lambda label: trained[label_key(label)], default=None)
-    return _Dataset(rows, keys, splits, scoring, instruction, labels, commonest, config.scoring == "numeric")
+    return _Dataset(rows, scoring, instruction, labels, commonest, config.scoring == "numeric")
 
 # %% ../../../nbs/envs/qa/table.ipynb #5e912bf6
 def _score(dataset: _Dataset, reply: str, answers: tuple[str, ...]) -> float | None:
@@ -194,30 +189,21 @@ def _score(dataset: _Dataset, reply: str, answers: tuple[str, ...]) -> float | N
 
 # %% ../../../nbs/envs/qa/table.ipynb #63412f1a
 @register_env("Table")
-class TableEnv(Env):
+class TableEnv(QuestionEnv):
     "One question from a table, and one answer."
 
     max_actions = 1
 
     def __init__(self, config: TableConfig) -> None:
-        super().__init__(config)
         table = question_table(config.path, config.question, config.answer)
         tests = None if config.test_path is None else question_table(config.test_path, config.question, config.answer)
         self._dataset = dataset = _dataset(table, tests, config)
-        self.size = len(dataset.questions)
+        super().__init__(config, dataset.questions)
         self.scoring = dataset.scoring
         self.instruction = dataset.instruction if config.instruction is None else config.instruction
         if dataset.labels:
             mark = " | " if any("," in label for label in dataset.labels) else ", "
             self.instruction = f"{self.instruction}\nLabels: {mark.join(dataset.labels.values())}".strip()
-        self._question = dataset.questions[0]
-        self._done = False
-
-    def reset(self, seed: int | None = None) -> tuple[str, dict[str, Any]]:
-        rows = self._dataset.questions
-        self._question = self.rng.choice(rows) if seed is None else rows[seed % len(rows)]
-        self._done = False
-        return self._question.text, {}
 
     def step(self, action: str) -> tuple[str, float, bool, dict[str, Any]]:
         reward = None if self._done else _score(self._dataset, action, self._question.answers)
@@ -239,15 +225,3 @@ class TableEnv(Env):
 
     def heuristic(self) -> str | None:
         return self._dataset.commonest
-
-    def identify(self, seed: int) -> str:
-        return normalised(self._dataset.questions[seed % len(self._dataset.questions)].text)
-
-    def questions_of(self, seed: int) -> list[str]:
-        return list(dict.fromkeys([self.identify(seed), self._dataset.keys[seed % len(self._dataset.keys)]]))
-
-    def split(self, seed: int) -> Split | None:
-        return self._dataset.splits[seed % len(self._dataset.splits)]
-
-    def render(self) -> str:
-        return self._question.text

@@ -18,8 +18,7 @@ from ...config.schema import Settings
 from ..base import Env
 from ..puzzle_files import MAX_PUZZLES
 from ..registry import register_env
-from .files import one_puzzle, read_puzzles
-from .solver import complete, generate_puzzle, units_of
+from .puzzles import complete, generate_puzzle, one_puzzle, read_puzzles, units_of
 
 # %% ../../../nbs/envs/sudoku/env.ipynb #02aa1c24
 _ROW, _COLUMN = r"(?:row|r)[ =:]*(?P<row>[0-9])", r"(?:column|col|c)[ =:]*(?P<column>[0-9])"
