@@ -61,6 +61,14 @@ def _split_after_moves(
     targets = (target for source, keys, target in moves if source == split and not keys.isdisjoint(_keys(env, seed)))
     return next(targets, split)
 
+# %% ../../nbs/envs/task.ipynb #c2ffc618
+def _states_budget(env: Env) -> bool:
+    return any("max_actions" in vars(owner) for owner in (env, *type(env).__mro__) if owner is not Env)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, ClagentWarning, stacklevel=3)
+
 # %% ../../nbs/envs/task.ipynb #2be8677c
 class Task:
     "The environment `tag`, as `custom` and `agent` set it up."
@@ -150,14 +158,6 @@ class Task:
         with closing(self.make()) as env:
             seeds = (derive_seed(seed, attempt) % 2**31 for attempt in count())  # in range for NumPy's old seeding
             return list(islice((s for s in seeds if not self.held_out or env.split(s) == "train"), n))
-
-
-def _states_budget(env: Env) -> bool:
-    return any("max_actions" in vars(owner) for owner in (env, *type(env).__mro__) if owner is not Env)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, ClagentWarning, stacklevel=3)
 
 # %% ../../nbs/envs/task.ipynb #f19d4a97
 _SAMPLED = 1000  # problems, of an environment that combines its questions in endless ways

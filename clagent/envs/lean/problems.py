@@ -239,7 +239,7 @@ _BUILT_IN = """
 (n : Nat) : (if n < 3 then 3 else n) ≥ 3 ⊣ split || omega || omega
 """
 
-
+# %% ../../../nbs/envs/lean/problems.ipynb #069b72f1
 def built_in_problems() -> tuple[Problem, ...]:
     "Statements in core Lean, each with a proof."
     lines = [line.split(" ⊣ ") for line in _BUILT_IN.splitlines() if line]
