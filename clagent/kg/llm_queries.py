@@ -14,9 +14,8 @@ from ..core.records import Completer
 from ..envs.graph_walk import WALK_INSTRUCTION, in_words, walk_observation
 from .actions import NO_RELATION_LEFT
 from .state import QueryStage, QuestionState
-from ..rdf.blank_nodes import sparql_condition
 from ..rdf.names import ox
-from ..rdf.sparql import QueryError, run_query
+from ..rdf.sparql import QueryError, run_query, sparql_condition
 
 # %% ../../nbs/kg/llm_queries.ipynb #44102960
 def relation_picker(choose: Callable[[str, str, Sequence[str]], str]) -> QueryStage:

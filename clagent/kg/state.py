@@ -17,7 +17,8 @@ from ..memory.facts import Fact, FactStore
 from ..rdf.graph import StaticGraph
 from ..rdf.linking import link
 from ..rdf.names import Node
-from ..rdf.paths import Steps, Walk, as_sparql, spelt_as
+from ..rdf.paths import Steps, Walk, spelt_as
+from ..rdf.sparql import as_sparql
 
 # %% ../../nbs/kg/state.ipynb #dca80fce
 @dataclass
