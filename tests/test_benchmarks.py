@@ -362,7 +362,7 @@ def test_a_tool_that_hangs_costs_one_question(kind, answer, server, tmp_path):
 def test_a_tool_that_hangs_does_not_keep_the_process_alive():
     code = """
 import asyncio, threading
-from clagent.agents.detached import start_agent
+from clagent.agents.build import start_agent
 entered = threading.Event()
 class Agent:
     async def invoke_async(self, prompt):
