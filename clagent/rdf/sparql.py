@@ -118,7 +118,8 @@ def _rows(found: Any, limit: int) -> list[dict[str, str]]:
     return [{name: _text(term) for name, term in row if term is not None} for row in rows]
 
 # %% ../../nbs/rdf/sparql.ipynb #8d3a2f28
-_MAX_RESULT_CHARS, _LOADING_SECONDS = 50_000_000, 3600
+_MAX_RESULT_CHARS = 50_000_000
+_LOADING_SECONDS = 3600
 
 
 def _answer(source: str, text: str, limit: int) -> list[dict[str, str]] | str:
