@@ -74,11 +74,11 @@ class Twins:
             distribution = torch.distributions.Categorical(logits=row[options])
             yield distribution.logits[options.index(token)], distribution.entropy()
 
-    def dense(self, lessons):
+    def dense(self, examples):
         """The textbook loss, as a mean over the tokens that were not forced, and its gradient."""
         terms = []
-        for lesson in lessons:
-            sample, advantages = lesson.sample, iter(lesson.advantages)
+        for example in examples:
+            sample, advantages = example.sample, iter(example.advantages)
             with torch.no_grad(), self.plain.disable_adapter():
                 references = [logp for logp, _ in self.logprobs_and_entropy(sample)]
             rows = zip(self.logprobs_and_entropy(sample), sample.logprobs, references, sample.allowed, strict=True)
@@ -93,7 +93,7 @@ class Twins:
         loss = torch.stack(terms).mean()
         return loss.item(), dict(zip(self.weights, torch.autograd.grad(loss, list(self.weights.values())), strict=True))
 
-    def ours(self, lessons, budget):
+    def ours(self, examples, budget):
         """The learner's metrics, and the gradient that it hands to its optimiser."""
         learner, gradients = LocalLearner(self.policy, config(budget)), {}
 
@@ -103,17 +103,17 @@ class Twins:
             return 0.0, 0.0
 
         learner.optimiser.step = intercept
-        return learner.update([lessons]), gradients
+        return learner.update([examples]), gradients
 
-    def check(self, lessons, budget=1024):
-        (loss, expected), (metrics, gradients) = self.dense(lessons), self.ours(lessons, budget)
+    def check(self, examples, budget=1024):
+        (loss, expected), (metrics, gradients) = self.dense(examples), self.ours(examples, budget)
         assert metrics["actor/loss"] == pytest.approx(loss, abs=2e-5)
         assert max(gradient.abs().max() for gradient in expected.values()) > 1e-4
         torch.testing.assert_close(gradients, expected, atol=2e-5, rtol=1e-3)
         return metrics
 
     @torch.no_grad()
-    def lesson(self, sample, ratios, advantages):
+    def example(self, sample, ratios, advantages):
         """`sample`, as if an older policy had drawn it, so that its tokens now have these probability ratios."""
         old = [
             logp.item() - math.log(ratio)
@@ -165,11 +165,11 @@ def test_log_probabilities_do_not_ignore_the_temperature(twins, mode, temperatur
 def test_the_whole_loss_has_the_dense_gradient(twins, mode, monkeypatch):
     monkeypatch.setattr(scoring, "_LOGITS_AT_ONCE", 5 * 320)  # the head works in pieces, as for a real vocabulary
     rng, ratios = random.Random(0), [0.5, 0.9, 1.0, 1.25, 1.6, 4.0]
-    lessons = [
-        twins.lesson(sample, rng.choices(ratios, k=40), [rng.gauss(0, 1) for _ in range(40)])
+    examples = [
+        twins.example(sample, rng.choices(ratios, k=40), [rng.gauss(0, 1) for _ in range(40)])
         for sample in LocalSampler(twins.policy, 1).sample(twins.requests(mode))
     ]
-    metrics = twins.check(lessons)
+    metrics = twins.check(examples)
     assert 0 < metrics["actor/pg_clipfrac"] < 1 and metrics["kl_divergence"] > 0
 
 
@@ -186,7 +186,7 @@ def test_merged_weights_give_the_dense_probabilities_and_gradient(twins, mode, b
                 [logp.item() for logp, _ in twins.logprobs_and_entropy(sample)], abs=1e-4
             )
         sampled = product.call_count
-        metrics = twins.check([twins.lesson(sample, [1.1] * 40, [1.0, -0.5] * 20) for sample in samples], budget)
+        metrics = twins.check([twins.example(sample, [1.1] * 40, [1.0, -0.5] * 20) for sample in samples], budget)
     assert 0 < sampled < product.call_count and metrics["kl_divergence"] > 0
 
 
@@ -194,7 +194,7 @@ def test_merged_weights_give_the_dense_probabilities_and_gradient(twins, mode, b
 @pytest.mark.parametrize("allowed", [None, (4, 5, 6)], ids=["free", "choice"])
 def test_opposite_advantages_on_a_shared_node_are_clipped_apart(twins, allowed, ratio):
     sample = Sample((1, 2, 3), (5,), (), (allowed,))
-    metrics = twins.check([twins.lesson(sample, [ratio], [sign]) for sign in (1, -1)])
+    metrics = twins.check([twins.example(sample, [ratio], [sign]) for sign in (1, -1)])
     assert metrics["perf/update_tokens"] == 3
     assert metrics["actor/pg_clipfrac"] == (0 if 1 - LOW < ratio < 1 + HIGH else 0.5)
 
@@ -206,14 +206,14 @@ _turns = st.tuples(_tokens, _tokens, st.booleans(), st.sampled_from([0.5, 1.0, 1
 @settings(max_examples=12)
 @given(turns=st.lists(_turns, min_size=1, max_size=5), budget=st.sampled_from([1, 9, 1024]), seed=st.integers(0, 999))
 def test_any_batch_has_the_dense_gradient(twins, turns, budget, seed):
-    rng, lessons = random.Random(seed), []
+    rng, examples = random.Random(seed), []
     for prompt, reply, free, temperature in turns:
         later = [rng.choice([(token,), (9, token), (3, 2, 1)]) for token in reply[1:]]
         sample = Sample(prompt, reply, (), (None,) * len(reply) if free else ((1, 2, 3), *later), temperature)
         ratios = rng.choices([0.5, 0.9, 1.25, 1.6, 4.0], k=6)
-        lessons.append(twins.lesson(sample, ratios, [rng.gauss(0, 1) for _ in range(6)]))
+        examples.append(twins.example(sample, ratios, [rng.gauss(0, 1) for _ in range(6)]))
     with mock.patch.object(relay, "_SHORTEST", 1):  # so that micro-batches borrow even these short prefixes
-        twins.check(lessons, budget)
+        twins.check(examples, budget)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -227,20 +227,20 @@ def test_micro_batches_compute_a_long_prefix_once(device, top_layers, recompute)
     policy.adapters.assign({key: torch.randn_like(weight) / 10 for key, weight in policy.adapters.weights().items()})
     sampler, found = LocalSampler(policy, 1), []
     requests = [Request((*range(200), *[n // 2] * 20, *[n] * 20), n, max_tokens=3) for n in range(6)]
-    lessons = [TrainingExample(sample, np.ones(len(sample.decisions))) for sample in sampler.sample(requests)]
+    examples = [TrainingExample(sample, np.ones(len(sample.decisions))) for sample in sampler.sample(requests)]
     for budget in 10_000, 250:
         learner = LocalLearner(policy, config(budget))
         learner.optimiser.step = lambda penalty: (0.0, 0.0)
         with policy.reusing(sampler.cache):
-            tokens = learner.update([lessons])["perf/update_tokens"]
+            tokens = learner.update([examples])["perf/update_tokens"]
         found.append((tokens, {key: weight.grad for key, weight in policy.adapters.trainable().items()}))
     assert found[1][0] == found[0][0] + 5  # one token at each cut
     torch.testing.assert_close(found[1][1], found[0][1], atol=1e-5, rtol=1e-3)
 
 
 def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(twins, monkeypatch):
-    lessons = [twins.lesson(Sample((n,) * 30, (5,), (), (None,)), [1.0], [1.0]) for n in range(1, 4)]
-    lessons += [twins.lesson(Sample((n,) * 10, (5,), (), (None,)), [1.0], [1.0]) for n in range(4, 10)]
+    examples = [twins.example(Sample((n,) * 30, (5,), (), (None,)), [1.0], [1.0]) for n in range(1, 4)]
+    examples += [twins.example(Sample((n,) * 10, (5,), (), (None,)), [1.0], [1.0]) for n in range(4, 10)]
     states, sizes = twins.policy.states, []
 
     def cramped(tree, relay=None):
@@ -252,5 +252,5 @@ def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(twi
 
     monkeypatch.setattr(twins.policy, "states", cramped)
     with pytest.warns(ClagentWarning, match="micro_batch_tokens is now 32"):
-        twins.check(lessons, 64)
+        twins.check(examples, 64)
     assert sum(sizes[2:]) == 150 and max(sizes[2:]) <= 32

@@ -61,7 +61,7 @@ def test_a_test_prompt_in_mid_episode_reaches_no_gradient_and_no_method(train, m
     learned, stored, optimise = [], [], LocalLearner.optimise
 
     def watched(self, batches, lr):
-        learned.extend(self.policy.chat.decode(lesson.sample.prompt) for batch in batches for lesson in batch)
+        learned.extend(self.policy.chat.decode(example.sample.prompt) for batch in batches for example in batch)
         return optimise(self, batches, lr)
 
     monkeypatch.setattr(LocalLearner, "optimise", watched)

@@ -39,7 +39,7 @@ def random_batch(seed):
 
 
 def flat(batch, field):
-    return torch.from_numpy(np.concatenate([getattr(lesson, field) for episode in batch for lesson in episode]))
+    return torch.from_numpy(np.concatenate([getattr(example, field) for episode in batch for example in episode]))
 
 
 def test_gae(algos, seed):

@@ -9,7 +9,7 @@ __all__ = ['Floats', 'PerTurn', 'ESTIMATORS', 'TrainingExample', 'samples_of', '
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from statistics import fmean, stdev
 from typing import NamedTuple
 
@@ -83,7 +83,7 @@ def _group_advantages(episodes: Sequence[Episode], rewards: PerTurn, algorithm: 
     groups = np.array([episode.group for episode in episodes])
     advantages = np.zeros(len(episodes))
     for group in set(groups):
-        totals = np.array([sum(rewards[index]) for index in np.flatnonzero(groups == group)])
+        totals = np.array([sum(turns) for turns in compress(rewards, groups == group)])
         if np.ptp(totals) < 1e-9:
             continue
         if algorithm.adv_estimator == "rloo":
