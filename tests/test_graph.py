@@ -180,8 +180,8 @@ def test_a_kill_loses_no_fact_that_was_acknowledged(tmp_path):
     code = f"""
 import pathlib
 from clagent.config.graph import GraphMemory
-from clagent.memory.facts import Facts
-facts = Facts(GraphMemory(), pathlib.Path({str(tmp_path)!r}))
+from clagent.memory.facts import FactStore
+facts = FactStore(GraphMemory(), pathlib.Path({str(tmp_path)!r}))
 for n in range(10**6):
     facts.store([(str(n), "is", "a number")], "counting")
     print(n, flush=True)"""

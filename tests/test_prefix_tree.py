@@ -16,8 +16,7 @@ from peft import LoraConfig, get_peft_model
 from clagent import ClagentWarning
 from clagent.config.training import Config
 from clagent.core.records import Request, Sample
-from clagent.policy import merged_lora as merging
-from clagent.policy import shared_prefix as relay
+from clagent.policy import merged_lora, shared_prefix
 from clagent.policy.memory_saving import checkpoint_blocks
 from clagent.policy.model import Policy
 from clagent.policy.replies import action_trie
@@ -178,8 +177,8 @@ def test_the_whole_loss_has_the_dense_gradient(twins, mode, monkeypatch):
 def test_merged_weights_give_the_dense_probabilities_and_gradient(twins, mode, budget, monkeypatch):
     if twins.device != "cpu":
         pytest.skip("weights are merged on a CPU only")
-    monkeypatch.setattr(merging, "_PAYBACK", 0)
-    with mock.patch.object(merging, "_forward", wraps=merging._forward) as product:
+    monkeypatch.setattr(merged_lora, "_PAYBACK", 0)
+    with mock.patch.object(merged_lora, "_forward", wraps=merged_lora._forward) as product:
         samples = LocalSampler(twins.policy, 1).sample(twins.requests(mode))
         for sample in samples:
             assert sample.logprobs == pytest.approx(
@@ -212,7 +211,7 @@ def test_any_batch_has_the_dense_gradient(twins, turns, budget, seed):
         sample = Sample(prompt, reply, (), (None,) * len(reply) if free else ((1, 2, 3), *later), temperature)
         ratios = rng.choices([0.5, 0.9, 1.25, 1.6, 4.0], k=6)
         examples.append(twins.example(sample, ratios, [rng.gauss(0, 1) for _ in range(6)]))
-    with mock.patch.object(relay, "_SHORTEST", 1):  # so that micro-batches borrow even these short prefixes
+    with mock.patch.object(shared_prefix, "_SHORTEST", 1):  # so that micro-batches borrow even these short prefixes
         twins.check(examples, budget)
 
 
@@ -243,12 +242,12 @@ def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(twi
     examples += [twins.example(Sample((n,) * 10, (5,), (), (None,)), [1.0], [1.0]) for n in range(4, 10)]
     states, sizes = twins.policy.states, []
 
-    def cramped(tree, relay=None):
+    def cramped(tree, prefix=None):
         if torch.is_grad_enabled() and (
             sizes.append(len(tree)) or len(sizes) == 2
         ):  # with a gradient left by the first
             raise torch.OutOfMemoryError
-        return states(tree, relay)
+        return states(tree, prefix)
 
     monkeypatch.setattr(twins.policy, "states", cramped)
     with pytest.warns(ClagentWarning, match="micro_batch_tokens is now 32"):

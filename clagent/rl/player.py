@@ -15,8 +15,7 @@ from ..core.records import ActionTrie, Conversation, Episode, Message, Request, 
 from ..core.seeds import derive_seed
 from ..memory.base import MEMORIES, Memory, trim_to_fit
 from ..policy.chat import Chat
-from ..policy.replies import ANSWER_END, action_trie, chosen_actions
-from ..policy.thought_reply import THINK_END, sample_thought_then_action
+from ..policy.replies import ANSWER_END, THINK_END, action_trie, chosen_actions, sample_thought_then_action
 from .prompting import Prompting, ReplyForm
 from .rollout import Move, RunningEpisode
 

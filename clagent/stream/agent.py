@@ -32,9 +32,8 @@ from ..policy.adapters import save_peft_adapter
 from ..policy.completer import SamplerCompleter
 from ..policy.memory_saving import release_freed_memory
 from ..policy.model import load_policy
-from ..policy.replies import ANSWER_END, action_trie, chosen_actions
+from ..policy.replies import ANSWER_END, THINK_END, action_trie, chosen_actions, sample_thought_then_action
 from ..policy.sampler import LocalSampler
-from ..policy.thought_reply import THINK_END, sample_thought_then_action
 from ..rl.learner import LocalLearner
 from ..rl.player import ModelPlayer
 from ..rl.prompting import PromptedPlayer
