@@ -346,7 +346,7 @@ def test_ray_timeout(config, ray, monkeypatch):
         return [], waiting
 
     ray.wait.side_effect = wait
-    monkeypatch.setattr(remote, "TrainCrew", Silent)
+    monkeypatch.setattr(remote, "RayTrainGroup", Silent)
     own = config("learner=fsdp", "ray.timeout=0.3")
-    with pytest.raises(clagent.RunError, match=r"did not answer in 0\.3 s"), remote.crew_for(own):
+    with pytest.raises(clagent.RunError, match=r"did not answer in 0\.3 s"), remote.start_workers(own):
         pass

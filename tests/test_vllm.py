@@ -15,7 +15,7 @@ import torch
 
 import clagent
 from clagent.backends.client import Client
-from clagent.backends.gateway import traced
+from clagent.backends.gateway import last_sample
 from clagent.backends.hosted import HostedCompleter
 from clagent.config.load import load_config
 from clagent.config.training import Endpoint
@@ -221,7 +221,7 @@ def test_a_strands_agent_learns_from_the_gateways_traces(server, gateway, blank,
             return [event async for event in model.stream([{"role": "user", "content": [{"text": "Hello."}]}])]
 
         asyncio.run(talk())
-        (sample,) = traced(client, "own", 1, own.learner.policy.adapters.version)
+        sample = last_sample(client, "own", own.learner.policy.adapters.version)
         with torch.no_grad():
             expected = forward(own.learner.policy, [sample]).logprobs_and_entropy()[0]
         torch.testing.assert_close(torch.tensor(sample.logprobs), expected, atol=2e-3, rtol=0)

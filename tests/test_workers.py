@@ -66,10 +66,10 @@ def learner(request, blank, small):
     """The setting for a back end. Its two workers take long to start, so all runs of a test class share them."""
     word = f"learner={request.param}"
     with (
-        remote.crew_for(load_config(blank, [*small, word, "ray.timeout=180"])) as crew,
+        remote.start_workers(load_config(blank, [*small, word, "ray.timeout=180"])) as group,
         pytest.MonkeyPatch.context() as patch,
     ):
-        patch.setattr(remote, "crew_for", lambda config: nullcontext(crew))
+        patch.setattr(remote, "start_workers", lambda config: nullcontext(group))
         yield word
 
 
@@ -218,5 +218,5 @@ def test_a_killed_worker_or_ctrl_c_stops_the_run_and_another_back_end_resumes_it
 
 def test_too_few_devices_is_one_line(blank, small):
     config = load_config(blank, [*small, "learner=fsdp", "system.device=cuda", "ray.workers=64"])
-    with pytest.raises(clagent.InputError, match="needs 64 free GPUs"), remote.crew_for(config):
+    with pytest.raises(clagent.InputError, match="needs 64 free GPUs"), remote.start_workers(config):
         pass
