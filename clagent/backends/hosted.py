@@ -106,10 +106,9 @@ class HostedPlayer:
     def __call__(self, batch: list[RunningEpisode]) -> list[Move | None]:
         conversations = [self.prompting.conversation(running) for running in batch]
         prompts = [list(self.memory.prompts(conversation)) for conversation in conversations]
+        jobs = zip(batch, conversations, prompts, strict=True)
         self._cut_off: list[bool] = []
-        moves = self.completer.client.each(
-            lambda job: self._move(*job), zip(batch, conversations, prompts, strict=True)
-        )
+        moves = self.completer.client.each(lambda job: self._move(*job), jobs)
         if not self.completer.in_training:
             self.completer.cut_offs.check(self._cut_off)
             if any(self._cut_off):

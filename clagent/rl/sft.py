@@ -21,8 +21,7 @@ from ..core.records import ActionTrie, Conversation, Episode, Request, Sample, T
 from ..core.seeds import derive_seed
 from ..envs.task import Task
 from ..policy.model import Policy
-from ..policy.replies import spell_choice
-from ..policy.thought_reply import THINK_END, close_thought, concat_samples
+from ..policy.replies import THINK_END, close_thought, concat_samples, spell_choice
 from .advantages import TrainingExample
 from .demonstrations import Demonstration, Source, Transcript, open_source
 from .learner import LocalLearner

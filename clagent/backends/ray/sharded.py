@@ -27,8 +27,9 @@ from ...rl.loss import MicroBatchResult
 # %% ../../../nbs/backends/ray/sharded.ipynb #5f7f96db
 def _shard(policy: Policy, mesh: Any) -> None:
     model = policy.model
-    in_blocks = {weight for block in blocks(model) for weight in block.parameters()}
-    whole = (set(model.parameters()) - in_blocks) | set(policy.adapters.weights().values())
+    adapters = set(policy.adapters.weights().values())
+    frozen = {weight for block in blocks(model) for weight in block.parameters()} - adapters
+    whole = set(model.parameters()) - frozen
     for module in [*blocks(model), model.base_model]:
         fully_shard(module, mesh=mesh, ignored_params=whole)
     torch.cuda.empty_cache()
