@@ -25,7 +25,8 @@ from clagent.rl.logprobs import forward
 from clagent.rl.player import ModelPlayer
 from clagent.rl.rollout import rollout
 from clagent.rl.sft import Teacher
-from clagent.runs import agent as agents
+from clagent.stream import agent as agents
+from clagent.stream.loop import take_step
 from clagent.stream.plan import make_plan
 
 SEARCH = ["tasks=[SearchQA]", "agent_proxy.reply_mode=free", "actor_rollout_ref.rollout.response_length=6"]
@@ -35,7 +36,7 @@ SEARCH = ["tasks=[SearchQA]", "agent_proxy.reply_mode=free", "actor_rollout_ref.
 def test_mem1_trains_on_the_very_tokens_that_it_sampled(words, blank, small):
     config = load_config(blank, [*small, *words, "memory=mem1", "mem1.state_tokens=5"])
     with closing(agents.Agent(make_plan(config))) as own:
-        own.train(config.tasks[0], 1)
+        take_step(own, config.tasks[0], 1)
         episodes = own.score(config.tasks[0], "val").episodes
         samples = [turn.sample for episode in episodes for turn in episode.turns]
         with torch.no_grad():

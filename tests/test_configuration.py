@@ -13,7 +13,7 @@ from clagent.cli.main import main
 from clagent.config.training import Config
 from clagent.continual.schedule import stages
 from clagent.envs.task import make_tasks
-from clagent.runs.saved import result_settings
+from clagent.runs.run import result_settings
 from clagent.stream.plan import make_plan
 
 BAD = {

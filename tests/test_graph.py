@@ -20,7 +20,6 @@ from clagent.config.agents import Tools
 from clagent.config.graph import GraphMemory
 from clagent.config.training import Config
 from clagent.core.records import TextReply
-from clagent.kg import loop as graph_training
 from clagent.kg.agent import GraphAgent
 from clagent.kg.evaluate import fixed_policies, play, score_policy
 from clagent.kg.llm_queries import sparql_writer
@@ -30,6 +29,7 @@ from clagent.memory.facts import FactStore
 from clagent.rdf.graph import open_graph
 from clagent.rdf.questions import GraphQuestion, read_questions
 from clagent.rdf.sparql import QueryError, run_query
+from clagent.runs.loop import TrainingLoop
 from clagent.tools.browser import rendered
 
 ODD = "O'Brien \"} ; CLEAR ALL #"
@@ -138,7 +138,7 @@ def test_a_resume_goes_back_to_its_checkpoints_graph(words, tmp_path):
         actor = run.folder / "checkpoints/global_step_4/actor"
         return load_file(actor / "method.safetensors"), (actor / "state.json").read_text(), run.results["scores"]
 
-    own, log = [*words, "kg={steps:4,frames:64}", "save_freq=2"], graph_training._Training._log
+    own, log = [*words, "kg={steps:4,frames:64}", "save_freq=2"], TrainingLoop.log
 
     def failing(self, row):
         if self.step == 3:
@@ -147,7 +147,7 @@ def test_a_resume_goes_back_to_its_checkpoints_graph(words, tmp_path):
 
     with mock.patch.object(clagent.Run, "plot"):
         weights, *rest = state(clagent.train("graph", own, tmp_path / "whole"))
-        with mock.patch.object(graph_training._Training, "_log", failing), pytest.raises(KeyboardInterrupt):
+        with mock.patch.object(TrainingLoop, "log", failing), pytest.raises(KeyboardInterrupt):
             clagent.train("graph", own, tmp_path / "cut")
         again, *same = state(run := clagent.resume(tmp_path / "cut"))
     assert rest == same and "Writer" in rest[0] and all(torch.equal(weights[key], again[key]) for key in weights)

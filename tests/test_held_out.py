@@ -7,8 +7,8 @@ from clagent.config.training import Config
 from clagent.envs.base import split_by_key
 from clagent.envs.task import make_tasks
 from clagent.runs.folder import create_run
+from clagent.stream.kind import StreamRun
 from clagent.stream.load import stored_plan
-from clagent.stream.plan import make_plan
 
 
 @pytest.fixture(autouse=True)
@@ -100,6 +100,6 @@ def test_a_task_that_is_added_later_is_not_scored_on_what_was_trained_on(tmp_pat
     (model := tmp_path / "model").mkdir()
     (model / "config.json").write_text("{}")
     stored = Config(tasks=["a.csv"], model_path=str(model))
-    later = stored_plan(create_run(make_plan(stored), "run"), {"tasks": ["later.csv"]})[0].tasks["later.csv"]
+    later = stored_plan(create_run(StreamRun(stored), "run"), {"tasks": ["later.csv"]})[0].tasks["later.csv"]
     whole = make_tasks(Config(tasks=["later.csv"]))["later.csv"]
     assert held_out(later) == held_out(whole) - drawn(make_tasks(stored)["a.csv"]) != held_out(whole)

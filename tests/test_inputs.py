@@ -14,7 +14,7 @@ from clagent.config.load import load_config
 from clagent.config.plugins import load_plugins
 from clagent.report.write import write_report
 from clagent.runs.inputs import current_inputs
-from clagent.stream import agent
+from clagent.stream import loop
 
 pytestmark = pytest.mark.filterwarnings("ignore::clagent.ClagentWarning")
 TABLE = "tasks=[a.csv]", "save_freq=1", "trainer.general_tokens=0"
@@ -99,14 +99,14 @@ def test_nothing_goes_on_with_an_edited_table(stopped, train, blank, small):
 
 
 def test_an_edit_during_a_run_reaches_no_checkpoint(train, monkeypatch):
-    step = agent.BaseAgent._train
+    step = loop.take_step
 
-    def editing(self, player, tag, number):
+    def editing(agent, tag, number):
         if number == 2:
             table("a.csv", ("no", "yes"))
-        return step(self, player, tag, number)
+        return step(agent, tag, number)
 
-    monkeypatch.setattr(agent.BaseAgent, "_train", editing)
+    monkeypatch.setattr(loop, "take_step", editing)
     with pytest.raises(clagent.InputError, match=r"a\.csv has changed"):
         train(*TABLE, out="run")
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["global_step_1"]

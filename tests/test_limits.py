@@ -35,7 +35,7 @@ def capped_main(words):
 def refusal(tmp_path, monkeypatch):
     """The message with which `clagent *words` exits with 2. It is forked from a process that has the imports."""
     context = multiprocessing.get_context("forkserver")
-    ours = [f"clagent.runs.{name}" for name in ("api", "agent", "report", "reuse")]
+    ours = [f"clagent.{name}" for name in ("api.run", "stream.loop", "report.write", "stream.load")]
     context.set_forkserver_preload([*ours, "pytest", "transformers.models.llama.modeling_llama"])
 
     def run(*words):
@@ -270,4 +270,4 @@ def test_a_damaged_note_of_what_wandb_has(folder, monkeypatch, text):
     (folder / "wandb").mkdir()
     (folder / "wandb/sent.json").write_text(text)
     with pytest.raises(clagent.InputError, match=r"sent\.json"):
-        clagent.resume(folder)
+        clagent.resume(folder, overrides=["trust=true"])

@@ -15,6 +15,7 @@ from clagent.policy.chat import Chat
 from clagent.policy.testing import tiny_tokenizer
 from clagent.rl.player import ModelPlayer
 from clagent.rl.rollout import rollout
+from clagent.runs.episodes import save_episodes
 from clagent.runs.folder import RunFolder
 
 CHAT = Chat(tiny_tokenizer())
@@ -53,7 +54,7 @@ def test_no_reply_raises(task, tmp_path_factory, script, think):
         assert episode.turns and math.isfinite(episode.reward)
         assert all(len(turn.actions) <= 3 and (turn.actions or turn.reward == -0.1) for turn in episode.turns)
     (run.folder / "episodes").mkdir(parents=True, exist_ok=True)
-    run.save_episodes("test", 0, episodes, CHAT.decode)
+    save_episodes(run, "test", 0, episodes, CHAT.decode)
     lines = (run.folder / "episodes" / "test_0.jsonl").read_text().splitlines()
     assert [json.loads(line)["turns"][0]["reply"] for line in lines] == [e.turns[0].reply for e in episodes]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import clagent
-from clagent.stream import agent
+from clagent.stream import loop
 
 SCHEDULE = "steps_per_task=3", "save_freq=2", "test_freq=2"  # checkpoints at 2, 3 (a boundary), 4 and 6
 STOPS = [2, 3, 4, 6]  # before any checkpoint, inside the first task, at the boundary, a step past a checkpoint
@@ -16,7 +16,7 @@ KL = "actor_rollout_ref.actor={kl_loss_coef:0.1,kl_reference:task_start}"
 
 def stop_at(patch, stops):
     """Interrupt once at each of the steps `stops`. Returns a list that gathers the steps taken."""
-    step, waiting, taken = agent.train_step, list(stops), []
+    step, waiting, taken = loop.train_step, list(stops), []
 
     def interrupted(player, learner, task, config, number, *rest):
         if number in waiting:
@@ -28,7 +28,7 @@ def stop_at(patch, stops):
             taken.append((number, {name.rpartition(".")[2] for name in learner.optimiser.weights}))
         return step(player, learner, task, config, number, *rest)
 
-    patch.setattr(agent, "train_step", interrupted)
+    patch.setattr(loop, "train_step", interrupted)
     return taken
 
 

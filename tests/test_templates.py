@@ -103,9 +103,9 @@ def test_a_vision_tower_gets_no_adapters_and_a_checkpoint_that_has_them_opens(tm
     with mock.patch.object(adapters, "decoder_layers", every_linear_layer):
         old = learner()
     old.optimiser.step()
-    save_checkpoint(tmp_path / "old", old, nothing, nothing, {"step": 1})
+    save_checkpoint(tmp_path / "old", old, {"method": nothing}, {"step": 1})
     new = learner()
-    load_checkpoint(tmp_path / "old", new, nothing, nothing)
+    load_checkpoint(tmp_path / "old", new, {"method": nothing})
     weights, before = new.policy.adapters.weights(), old.policy.adapters.weights()
     assert {key for key in before if "vision" not in key} == weights.keys() != before.keys()
     torch.testing.assert_close(weights, {key: before[key] for key in weights})

@@ -9,13 +9,14 @@ import pytest
 
 import clagent
 from clagent.cli.main import main
+from clagent.stream import loop
 from clagent.stream.agent import Agent
 
 
 @pytest.fixture(scope="module")
 def resumed(train, tmp_path_factory):
     """Step 3 is logged, lost to an interruption before any checkpoint has it, and taken again."""
-    home, step = tmp_path_factory.mktemp("tracking"), Agent.train
+    home, step = tmp_path_factory.mktemp("tracking"), loop.take_step
 
     def interrupted(agent, tag, number):
         if number == 4:
@@ -28,7 +29,7 @@ def resumed(train, tmp_path_factory):
         for name in "CACHE", "CONFIG", "DATA":
             patch.setenv(f"WANDB_{name}_DIR", str(home / name))
         try:
-            with mock.patch.object(Agent, "train", interrupted), pytest.raises(KeyboardInterrupt):
+            with mock.patch.object(loop, "take_step", interrupted), pytest.raises(KeyboardInterrupt):
                 search = "tools.search_url='https://search.example/?q={query}&key=hunter2'"
                 train("method=olora", "trainer.logger=[wandb,tensorboard]", search, out=home / "run")
             assert clagent.load_run(home / "run").rows()[-1]["step"] == 3

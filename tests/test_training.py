@@ -19,7 +19,7 @@ from clagent.rl.learner import LocalLearner
 from clagent.rl.logprobs import forward
 from clagent.rl.player import ModelPlayer
 from clagent.rl.rollout import rollout
-from clagent.stream import agent
+from clagent.stream import loop
 
 ACTOR = "actor_rollout_ref.actor"
 FREE = "agent_proxy.reply_mode=free", "actor_rollout_ref.rollout.response_length=6"
@@ -133,13 +133,13 @@ def test_the_kl_reference_does_not_drop_a_trained_adapter(train, method, referen
 @pytest.mark.parametrize("reset_optimizer", [False, True])
 @pytest.mark.parametrize("reset_critic", [False, True])
 def test_what_restarts_at_a_task_boundary_is_a_setting(train, monkeypatch, reset_optimizer, reset_critic):
-    step, blank_critic = agent.train_step, []
+    step, blank_critic = loop.train_step, []
 
     def watched(player, learner, *rest):
         blank_critic.append(not learner.critic(torch.arange(32.0)[None]).any())
         return step(player, learner, *rest)
 
-    monkeypatch.setattr(agent, "train_step", watched)
+    monkeypatch.setattr(loop, "train_step", watched)
     resets = f"continual_learning={{reset_optimizer:{reset_optimizer},reset_critic:{reset_critic}}}"
     run = train("algorithm.adv_estimator=gae", "critic.ppo_epochs=1", resets)
     assert blank_critic == [True, False, reset_critic, False]
@@ -149,14 +149,14 @@ def test_what_restarts_at_a_task_boundary_is_a_setting(train, monkeypatch, reset
 
 
 def test_a_non_finite_loss_names_the_step_and_keeps_what_was_saved(train, monkeypatch, tmp_path):
-    step = agent.train_step
+    step = loop.train_step
 
     def poisoned(player, learner, task, config, number, *rest):
         if number == 4:
             learner.penalty = lambda: {"mine": sum(w.sum() for w in learner.optimiser.weights.values()) * torch.nan}
         return step(player, learner, task, config, number, *rest)
 
-    monkeypatch.setattr(agent, "train_step", poisoned)
+    monkeypatch.setattr(loop, "train_step", poisoned)
     with pytest.raises(RunError, match=r"step 4: The loss is not finite \(cl/mine_loss\)"):
         train("save_freq=1", out=tmp_path)
     run = load_run(tmp_path)

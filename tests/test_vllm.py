@@ -23,7 +23,7 @@ from clagent.core.records import Request
 from clagent.policy.replies import action_trie
 from clagent.policy.testing import save_tiny_model
 from clagent.rl.logprobs import forward
-from clagent.stream import agent
+from clagent.stream import agent, loop
 from clagent.stream.plan import make_plan
 
 pytestmark = pytest.mark.vllm
@@ -104,7 +104,7 @@ def test_log_probabilities_match_through_updates_a_task_switch_and_a_resume(
             own.plan.method.on_task_start(index, tag)
             own.start_task()
             assert assert_matches(own) == pytest.approx(seen[-1], abs=2e-3)
-            metrics = own.train(tag, index + 1)[1]
+            metrics = loop.take_step(own, tag, index + 1)[1]
             assert metrics["rollout/logprob_gap"] < 2e-3
             seen.append(assert_matches(own))
             assert abs(seen[-1] - seen[-2]) > 0.02  # so a stale adapter or cache would show
@@ -208,7 +208,7 @@ def test_a_strands_agent_learns_from_the_gateways_traces(server, gateway, blank,
         closing(Client(Endpoint(url=gateway), "VLLM_API_KEY")) as client,
     ):
         for step in 1, 2:  # the second needs the new adapter behind the gateway
-            metrics = own.train("Talk", step)[1]
+            metrics = loop.take_step(own, "Talk", step)[1]
             assert metrics["rollout/logprob_gap"] < 2e-3 and metrics["actor/grad_norm"] > 0
         assert len(client.ask("/sessions", None, list)) == 2 * 16
 
@@ -233,14 +233,14 @@ def test_the_graph_agent_imports_beside_vllm():
 
 # This one is last, for it ends the server.
 def test_a_server_that_goes_away_stops_the_run_and_it_resumes(server, train, monkeypatch, tmp_path):
-    usual = agent.train_step
+    usual = loop.train_step
 
     def step(player, learner, task, config, number, *rest):
         if number == 4:
             kill(server)
         return usual(player, learner, task, config, number, *rest)
 
-    monkeypatch.setattr(agent, "train_step", step)
+    monkeypatch.setattr(loop, "train_step", step)
     with pytest.raises(clagent.RunError, match=r"Stopped at step 4: .* no answer in 2 attempts"):
         train(*server.words, "method=olora", "endpoint.retries=1", out=tmp_path)
     assert [row["step"] for row in clagent.resume(tmp_path, overrides=["sampler=local"]).rows()] == [0, 1, 2, 3, 4]

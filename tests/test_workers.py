@@ -20,7 +20,7 @@ from clagent.config.load import load_config
 from clagent.policy.tree import split_among_workers
 from clagent.rl.learner import LocalLearner
 from clagent.rl.logprobs import input_tokens
-from clagent.stream import agent
+from clagent.stream import agent, loop
 from clagent.stream.plan import make_plan
 
 pytestmark = pytest.mark.scale
@@ -51,14 +51,14 @@ def products(stack):
 
 
 def stop_before(patch, step):
-    usual = agent.train_step
+    usual = loop.train_step
 
     def stopping(player, learner, task, config, number, *rest):
         if number == step:
             raise KeyboardInterrupt
         return usual(player, learner, task, config, number, *rest)
 
-    patch.setattr(agent, "train_step", stopping)
+    patch.setattr(loop, "train_step", stopping)
 
 
 @pytest.fixture(scope="class", params=["fsdp", "verl"])

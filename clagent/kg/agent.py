@@ -115,9 +115,5 @@ class GraphAgent:
         except (KeyError, RuntimeError) as error:
             raise InputError(f"The checkpoint does not fit kg.embedder: {str(error)[:200]}") from None
 
-    def get_cl_loss_config(self) -> dict[str, Any]:
-        "What a checkpoint records of the objective."
-        return self.config.kg.reward.model_dump()
-
     def close(self) -> None:
         self.resources.close()
