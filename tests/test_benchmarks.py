@@ -20,6 +20,7 @@ import clagent
 from clagent.benchmark.base import load_items
 from clagent.cli.main import main
 from clagent.config.agents import Benchmark
+from clagent.report.write import write_report
 
 CAPITALS = {"Quuxland": "Zorbville", "Frobnia": "Plimton", "Wibblia": "Grelt"}
 
@@ -420,3 +421,16 @@ def test_a_registered_agent_answers_with_a_trained_checkpoint(train, tmp_path):
     )
     assert (run.results["wrong"], run.results["errors"]) == (2, 0)
     assert all(weight.abs().sum() > 0 for weight in asked[0].values())
+
+
+def test_runs_have_episodes_and_a_report(server, tmp_path):
+    path = sums(tmp_path, 4)
+    for seed, wrong in enumerate(["Sum 0", "no question"]):
+        server.answer = lambda request, wrong=wrong: chat("8" if wrong in str(request.body) else "7")
+        clagent.train("gaia", [*server.words, f"benchmark.path={path}", f"seed={seed}"], tmp_path / "runs" / str(seed))
+    (lost,) = clagent.show_episodes(tmp_path / "runs/0", success=False).episodes
+    assert lost["turns"][0]["reply"] == "8" and len(clagent.show_episodes(tmp_path / "runs/0").episodes) == 4
+    (comparison,) = write_report([tmp_path / "runs"], tmp_path / "report")["comparisons"]
+    (group,) = comparison["groups"]
+    assert group["seeds"] == [0, 1] and group["measures"]["accuracy"]["mean"] == 0.875
+    assert "gaia: 4 questions" in (tmp_path / "report/report.md").read_text()

@@ -29,6 +29,7 @@ from clagent.memory.facts import FactStore
 from clagent.rdf.graph import open_graph
 from clagent.rdf.questions import GraphQuestion, read_questions
 from clagent.rdf.sparql import QueryError, run_query
+from clagent.report.write import write_report
 from clagent.runs.loop import TrainingLoop
 from clagent.tools.browser import rendered
 
@@ -279,3 +280,12 @@ def test_the_browser_runs_scripts_and_keeps_to_its_domains():
             settings = Tools(allowed_domains=["127.0.0.1"], allow_private=True, timeout=60)
             assert rendered(f"{site.url}/", "b", settings) == "grey"
     assert "/away" in [request.path for request in site.seen] and not other.seen
+
+
+def test_a_run_has_episodes_and_a_report(trained, tmp_path):
+    scores = trained.results["scores"]["trained"]["all"]
+    episodes = clagent.show_episodes(trained, "questions", limit=1000)
+    assert len(episodes.episodes) == trained.results["questions"]["test"] and "respond" in repr(episodes)
+    (comparison,) = write_report([trained.folder], tmp_path)["comparisons"]
+    assert comparison["groups"][0]["measures"]["exact"]["mean"] == scores["exact"]
+    assert "The graph agent on graph.tsv" in (tmp_path / "report.md").read_text()
