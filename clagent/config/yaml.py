@@ -67,8 +67,12 @@ def _integer(loader: _Loader, node: yaml.ScalarNode) -> int | str:
     return int(node.value) if re.fullmatch(r"[-+]?(0|[1-9](_?\d){0,18})", node.value) else str(node.value)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:binary", lambda loader, node: loader.construct_undefined(node))
-_Loader.add_constructor("tag:yaml.org,2002:set", lambda loader, node: loader.construct_undefined(node))
+def _refuse(loader: _Loader, node: yaml.Node) -> Any:
+    return loader.construct_undefined(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:binary", _refuse)
+_Loader.add_constructor("tag:yaml.org,2002:set", _refuse)
 _Loader.add_constructor("tag:yaml.org,2002:int", _integer)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: str(node.value))
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
