@@ -85,7 +85,8 @@ def _load(folder: str | Path, overrides: Sequence[str], keep: bool, scoring: boo
 def evaluate_graph_agent(folder: str | Path, overrides: Sequence[str] = (), baselines: bool = False) -> dict[str, Any]:
     "Its scores on the test questions, beside a random policy's. `baselines` adds each fixed sequence of actions."
     with closing(_load(folder, overrides, keep=False, scoring=True)) as agent:
-        parts, config = agent.parts, agent.config
+        parts = agent.parts
+        config = agent.config
         questions = sample_of(split_questions(parts.graph, config.kg)["test"], config.kg.test_limit)
         rows = {"random": score_policy(parts, config, at_random(config.seed), sample_of(questions, 200))}
         rows["trained"] = score_policy(parts, config, agent.policy, questions)

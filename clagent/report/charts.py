@@ -59,7 +59,8 @@ def _curve(axes: Axes, rows: _Rows, place: int) -> None:
     "One group's curve. It is broken where it has no point for a whole stage."
     points: list[list[float]] = []
     for before, row in zip([*rows[:1], *rows], rows, strict=False):
-        points += [[math.nan] * 4] * (row["stage"] > before["stage"] + 1)
+        if row["stage"] > before["stage"] + 1:
+            points.append([math.nan] * 4)
         points.append([row[key] for key in ("step", "mean", "min", "max")])
     step, mean, low, high = np.array(points).T
     axes.plot(step, mean, linewidth=1.3, markersize=3.5 * (len(rows) <= 30), **_style(place))

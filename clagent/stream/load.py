@@ -20,7 +20,7 @@ from ..config.plugins import load_plugins
 from ..config.redaction import dotted
 from ..config.schema import validate
 from ..config.training import Config
-from ..core.errors import ClagentWarning, InputError, RunError, printable, unknown_name_error
+from ..core.errors import InputError, RunError, printable, unknown_name_error
 from ..envs.task import make_tasks, withhold_trained
 from ..eval.scores import random_score
 from ..runs.checkpoint_paths import find_checkpoint
