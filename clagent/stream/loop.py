@@ -18,8 +18,8 @@ from ..eval.perplexity import general_ability
 from ..eval.scores import heuristic_score, random_score
 from ..eval.transfer import transfer_metrics
 from ..rl.held_out import without_held_out
-from ..rl.step import train_step
 from ..rl.sft import warm_start
+from ..rl.step import train_step
 from ..runs.episodes import save_episodes
 from ..runs.folder import RunFolder
 from ..runs.loop import TrainingLoop, seeded
