@@ -18,7 +18,7 @@ from ..config.training import Endpoint
 from ..core.errors import InputError, RunError
 from ..core.optional import require
 
-# %% ../../nbs/backends/client.ipynb #699ea6e5
+# %% ../../nbs/backends/client.ipynb #212cd7de
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 
@@ -38,7 +38,7 @@ class NoReply(ServerFault):
 class Filtered(NoReply):
     "The server withheld a reply because of its content."
 
-
+# %% ../../nbs/backends/client.ipynb #699ea6e5
 class Client:
     "An OpenAI-compatible server, with any key from the environment `variable`."
 

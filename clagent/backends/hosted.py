@@ -86,11 +86,11 @@ class HostedCompleter:
                 warnings.warn(f"{self.model} takes no {named[0]}, and uses its own.", ClagentWarning, stacklevel=1)
         return self._ask(request)
 
-# %% ../../nbs/backends/hosted.ipynb #f77fa9a2
+# %% ../../nbs/backends/hosted.ipynb #d834215c
 def _length(messages: Sequence[Message]) -> int:
     return sum(len(text) for _, text in messages) or 1
 
-
+# %% ../../nbs/backends/hosted.ipynb #f77fa9a2
 @dataclass
 class HostedPlayer:
     "Plays with free replies from `completer`."

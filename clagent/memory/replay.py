@@ -34,7 +34,7 @@ def _terms(text: str) -> frozenset[str | tuple[str, str]]:
 def _similarity(first: str, second: str) -> float:
     return len(_terms(first) & _terms(second)) / max(1, len(_terms(first) | _terms(second)))
 
-# %% ../../nbs/memory/replay.ipynb #e7a68182
+# %% ../../nbs/memory/replay.ipynb #74e615ef
 EXCHANGE = "agent"  # the task of an episode that is an exchange with a user, who has judged it
 BUFFER_IN_USE = 1_000_000  # the default `buffer_size` of an agent that is not in training
 
@@ -45,7 +45,7 @@ class _Experience(BaseModel):
     reward: float
     turns: list[tuple[str, str]]
 
-
+# %% ../../nbs/memory/replay.ipynb #e7a68182
 @register_memory("replay")
 class _Replay(Memory):
     needs_outcome = True

@@ -88,7 +88,7 @@ def _label(groups: Sequence[Group]) -> None:
             [method, *(f"{n}={settings[k]}" for n, k in zip(names, keys, strict=True) if k in settings)]
         )
 
-
+# %% ../../nbs/report/compare.ipynb #625426eb
 def _grouped(trials: Sequence[FinishedRun]) -> tuple[list[list[Group]], list[str]]:
     "The groups of each comparison, and a note on each run that repeats another."
     found = dict[str, dict[str, Group]]()
