@@ -434,3 +434,17 @@ def test_runs_have_episodes_and_a_report(server, tmp_path):
     (group,) = comparison["groups"]
     assert group["seeds"] == [0, 1] and group["measures"]["accuracy"]["mean"] == 0.875
     assert "gaia: 4 questions" in (tmp_path / "report/report.md").read_text()
+
+
+def test_a_report_pools_runs_by_the_judge_that_marked_them_last(server, tmp_path):
+    words = [*server.words, f"benchmark.path={encrypted(tmp_path, 'browsecomp')}"]
+    with mock.patch.object(clagent.Run, "plot"):
+        clagent.train("browsecomp", [*words, *server.judge, "seed=0"], tmp_path / "runs/0")
+        with pytest.warns(clagent.ClagentWarning, match="only exact answers"):
+            clagent.train("browsecomp", [*words, "seed=1", "benchmark.concurrency=1"], tmp_path / "runs/1")
+        clagent.resume(tmp_path / "runs/1", overrides=server.judge)
+    (comparison,) = write_report([tmp_path / "runs"], tmp_path / "report")["comparisons"]
+    assert [group["seeds"] for group in comparison["groups"]] == [[0, 1]]
+    assert comparison["title"].endswith("judged by judge") and comparison["model"] is None
+    (tmp_path / "report/episodes.txt").write_text(repr(clagent.show_episodes(tmp_path / "runs/1")))
+    assert not leaks(tmp_path / "report")

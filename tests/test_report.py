@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +14,7 @@ from safetensors.numpy import load_file
 from scipy import linalg, stats
 
 from clagent.cli.main import main
+from clagent.report.load import find_runs
 
 ODD = "=1+1 <b>&$x_{"
 
@@ -117,3 +119,12 @@ def test_a_run_that_cannot_be_reported_is_exit_2(reported, tmp_path, capsys, cha
     shutil.copytree(run.folder, tmp_path / "run")
     (tmp_path / "run/results.json").write_text(json.dumps(run.results | change))
     assert main(["report", str(tmp_path)]) == 2 and cause in capsys.readouterr().err
+
+
+def test_an_earlier_checkpoint_does_not_stand_in_for_the_last(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "format_1/run", tmp_path / "run")
+    (run,), _ = find_runs([folder])
+    assert run.checkpoint.name == "global_step_4"
+    shutil.rmtree(run.checkpoint)
+    (run,), _ = find_runs([folder])
+    assert run.checkpoint is None

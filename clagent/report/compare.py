@@ -270,7 +270,7 @@ def _summary(groups: Sequence[Group], singles: Sequence[Group]) -> dict[str, Any
         "title": first.kind.title(first.results),
         "stream": first.stream,
         "reply_mode": first.results.get("reply_mode"),
-        "model": first.settings["model_path"],
+        "model": first.settings["model_path"] if first.stream else None,  # other kinds compare across models
         "problems": first.results.get("problems"),
         "groups": entries,
         "cautions": [*_cautions(measured, singles), *_warnings(groups)],

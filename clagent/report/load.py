@@ -104,7 +104,10 @@ def _finished(run: Run) -> FinishedRun:
     config = initial_config(run)
     results = run.results
     seed, past = _past(run, config.seed)
+    kind = kind_named(run.kind)
     settings = _deciding(result_settings(config)) | versions(recorded_inputs(run))
+    rescoring = {f"{section}.{key}" for section, keys in kind.rescoring_keys.items() for key in keys}
+    settings = {key: value for key, value in settings.items() if key not in rescoring}  # the title has the last judge
     if "stage_ends" in results:
         settings["stage_ends"] = results["stage_ends"]
         if len(results["success"]) <= len(results["stage_ends"]):
@@ -112,9 +115,9 @@ def _finished(run: Run) -> FinishedRun:
             raise InputError(f"{path} is damaged: it is complete, and lacks the test of a stage.")
     if past:
         settings["branch"] = "; ".join(past)
-    last = next(reversed(checkpoints(run).values()), None)
+    last = checkpoints(run).get(rows[-1]["step"]) if (rows := run.rows()) else None
     is_branch = bool(config.continual_learning.resume_checkpoint)
-    return FinishedRun(run.folder, seed, settings, results, run.rows(), last, is_branch, kind_named(run.kind))
+    return FinishedRun(run.folder, seed, settings, results, rows, last, is_branch, kind)
 
 
 def find_runs(folders: Sequence[str | Path]) -> tuple[list[FinishedRun], list[str]]:
