@@ -11,6 +11,7 @@ import nbformat
 import pytest
 
 import clagent
+from clagent.api.run import new_job
 
 GUARD = """
 import os, sys, traceback
@@ -126,3 +127,10 @@ def test_plain_papermill_executes_the_experiment(blank, small, tmp_path):
     run, shown = clagent.load_run(tmp_path / "run"), outputs(tmp_path / "out.ipynb")
     assert run.results["status"] == "complete" and run.config.seed == 3
     assert "step 2/2" in str(shown) and sum("image/png" in output for output in shown) == 2  # the live one, the last
+
+
+def test_a_warning_that_a_plugin_gives_as_it_loads_is_shown(blank, small, tmp_path):
+    plugin = tmp_path / "warns.py"
+    plugin.write_text("import warnings, clagent\nwarnings.warn('From the plug-in', clagent.ClagentWarning)\n")
+    with pytest.warns(clagent.ClagentWarning, match="From the plug-in"):
+        new_job(blank, [*small, "tasks=[MiniBandit]", f"plugins=['{plugin}']"])

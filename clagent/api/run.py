@@ -147,6 +147,7 @@ def allowed_config(preset: str | Path, overrides: Sequence[str]) -> Config:
 
 def new_job(preset: str | Path, overrides: Sequence[str]) -> RunKind:
     config = with_absolute_paths(allowed_config(preset, overrides))
+    load_plugins(config.plugins)  # they run only once, so their warnings and filters have to stay
     with warnings.catch_warnings(action="ignore", category=ClagentWarning):  # the run gives them again, and keeps them
         job = check_job(config)
     job.warn_of_unused_keys(overrides)

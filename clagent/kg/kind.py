@@ -30,7 +30,7 @@ class GraphRun(RunKind):
 
     def __init__(self, config: Config, ask_hub: bool = True) -> None:
         super().__init__(config)
-        self._plan = make_plan(config, needs_model=False)
+        self._plan = make_plan(config, ask_hub, needs_model=False)
         for package in "pyoxigraph", "torchrl", "sentence_transformers":
             check_installed(package, "graph")
         from clagent.kg.curriculum import split_questions
