@@ -126,6 +126,9 @@ def test_a_run_is_known_by_its_settings_and_never_taken_for_another(train, blank
     train("tasks=[Colours]", "seed=0", out=tmp_path / "seed-0")
     train("tasks=[Colours]", "seed=1", out=tmp_path / "any name")
     words = ["sweep", str(blank), *small, "tasks=[Colours]", "seed=0,1", "--out", str(tmp_path)]
-    with mock.patch("clagent.cli.sweep._Job", side_effect=AssertionError), mock.patch("clagent.report.write.charts"):
+    with (
+        mock.patch("clagent.cli.sweep._Process", side_effect=AssertionError),
+        mock.patch("clagent.report.write.charts"),
+    ):
         assert main(words) == 0 and "of which 2 finished earlier" in capsys.readouterr().err
     assert main([*words, "lora.rank=2"]) == 2 and "holds a run with another lora.rank" in capsys.readouterr().err
