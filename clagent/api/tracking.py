@@ -71,7 +71,7 @@ class _TensorBoard:
 # %% ../../nbs/api/tracking.ipynb #ab65f5c5
 def _stage(results: Mapping[str, Any], step: int) -> tuple[int, str]:
     "The stage that `step` belongs to, and its task as a part of a name."
-    if "stage_ends" not in results or not results.get("sequential", True):
+    if "stage_ends" not in results or not results["sequential"]:
         return 0, "all"
     index = min(bisect_left(results["stage_ends"], step), len(results["stage_ends"]) - 1)
     return index, re.sub(r"\W", "_", Path(results["tasks"][index]).stem.lower())

@@ -37,7 +37,7 @@ def plain_label(tag: str) -> str:
 def _curves(axes: Axes, results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> None:
     for tag, chance in dict(zip(results["tasks"], results["random"], strict=True)).items():
         colour = matplotlib.colormaps["tab10"](results["tasks"].index(tag) % 10)
-        shown = [row for row in rows if results.get("sequential", True) or row.get("task") == tag]
+        shown = [row for row in rows if results["sequential"] or row.get("task") == tag]
         trained = [row.get("train/success", float("nan")) if row.get("task") == tag else float("nan") for row in shown]
         axes.plot([row["step"] for row in shown], trained, color=colour, linewidth=1.2, label=plain_label(tag))
         key = f"val-env/{tag}/success"
@@ -60,7 +60,7 @@ def _table(axes: Axes, results: Mapping[str, Any]) -> None:
     for i, row in enumerate(rows):
         for j, value in enumerate(row):
             text = "–" if value != value else f"{value:.2f}"
-            weight = "bold" if i == j + 2 and results.get("sequential", True) else "normal"  # after its own stage
+            weight = "bold" if i == j + 2 and results["sequential"] else "normal"  # after its own stage
             axes.text(j, i, text, ha="center", va="center", color="white" if value > 0.6 else "black", weight=weight)
     axes.set_xticks(range(len(tags)), tags, rotation=20, ha="right", rotation_mode="anchor")
     axes.set_yticks(range(len(rows)), ["random policy", *map(plain_label, row_names(results))][: len(rows)])

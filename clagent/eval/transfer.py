@@ -28,5 +28,5 @@ def transfer_metrics(
 # %% ../../nbs/eval/transfer.ipynb #4eca0ef3
 def row_names(results: Mapping[str, Any]) -> list[str]:
     "What each row of a run's table stands for."
-    after = results["tasks"] if results.get("sequential", True) else [f"step {end}" for end in results["stage_ends"]]
+    after = results["tasks"] if results["sequential"] else [f"step {end}" for end in results["stage_ends"]]
     return ["warm start" if results.get("warm_start") else "untrained", *(f"after {name}" for name in after)]

@@ -150,7 +150,7 @@ def _alone(group: Group, singles: Sequence[Group]) -> list[dict[Group, list[str]
     "For each stage, the single-task groups of its task, each with its confounds. The baseline's come first."
     trial = group.first
     stages = []
-    if len(trial.stream) < 2 or not trial.results.get("sequential", True):
+    if len(trial.stream) < 2 or not trial.results["sequential"]:
         return []
     for j, (start, end) in enumerate(pairwise([0, *trial.results["stage_ends"]])):
         found = {}

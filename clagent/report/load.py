@@ -113,6 +113,9 @@ def _finished(run: Run) -> FinishedRun:
         if len(results["success"]) <= len(results["stage_ends"]):
             path = run.folder / "results.json"
             raise InputError(f"{path} is damaged: it is complete, and lacks the test of a stage.")
+    with report_damage(run.folder / "results.json"):  # here, where the folder can be named
+        kind.title(results)
+        kind.scores(results)
     if past:
         settings["branch"] = "; ".join(past)
     last = checkpoints(run).get(rows[-1]["step"]) if (rows := run.rows()) else None

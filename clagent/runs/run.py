@@ -89,7 +89,8 @@ class Run:
     @property
     def kind(self) -> str:
         "`stream`, `benchmark` or `graph`."
-        return str(self._recorded().get("kind", "stream"))
+        with report_damage(self.folder / "results.json"):
+            return str(self._recorded()["kind"])
 
     @property
     def finished(self) -> bool:

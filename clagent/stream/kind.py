@@ -91,7 +91,7 @@ class StreamRun(RunKind):
     def scores(results: Results) -> dict[str, float | None]:
         table = results["success"]
         stream = results["tasks"][: len(results["stage_ends"])]
-        sequential = results.get("sequential", True)
+        sequential = results["sequential"]
         earlier = [table[-1][column] for column, tag in enumerate(stream) if tag != stream[-1]]
         return {name: results[name] for name in TRANSFER} | {
             "learning": fmean(table[column + 1][column] for column in range(len(stream))) if sequential else None,

@@ -43,7 +43,7 @@ class ScoreTable(BaseModel):
 class StreamResults(RunResults, ScoreTable):
     method: str
     reply_mode: Literal["free", "choice", "mixed"]
-    sequential: StrictBool = True
+    sequential: StrictBool
     tasks: list[str]
     stage_ends: list[StrictInt]
     problems: list[StrictInt]
