@@ -18,7 +18,7 @@ from ..agents.build import agent_from, build_agent, cause_of, start_agent
 from ..agents.env import AGENTS
 from ..backends.client import Filtered, Refusal, ServerFault
 from ..backends.completions import CutOffs
-from .base import Item, suite_of
+from .base import Item, spec_of
 from .encrypted import seal, unseal
 from .judge import UnreadableVerdict, grade
 from ..config.redaction import redact
@@ -73,7 +73,7 @@ def _public_message(error: BaseException, sealed: bool) -> str:
 
 # %% ../../nbs/benchmark/answer.ipynb #86794ab1
 def _prompt(item: Item, config: Config) -> str:
-    parts = [item.question, suite_of(config.benchmark).instruction]
+    parts = [item.question, spec_of(config.benchmark).instruction]
     if item.attachment:
         text = one_page(read_document(item.attachment, config.tools.max_bytes), 1, config.tools.page_chars)
         parts.insert(1, f"The attached file {item.attachment.name}:\n{text}")
@@ -161,7 +161,7 @@ def _reply_to(
     if cut and not reply:
         limit = config.actor_rollout_ref.rollout.response_length
         raise NeverAnswered(f"The model used up its {limit} tokens (response_length) before it answered.")
-    record = {"reply": reply, "answer": suite_of(config.benchmark).answer(reply), **trace.measures(item.evidence)}
+    record = {"reply": reply, "answer": spec_of(config.benchmark).answer(reply), **trace.measures(item.evidence)}
     errors = sum(bool(error) for _, error in trace.tool_calls)
     troubles = {"trimmed": model.trimmed, "cut_short": cut, "tool_errors": errors}
     return {**record, **troubles, "seconds": time.monotonic() - start}
@@ -219,7 +219,7 @@ class Answerer:
                 record.pop("cut_short", None)
                 record |= _reply_to(item, repeat, self._config, self._completer, memory, past)
                 self._log.write(record)
-            outcome = grade(suite_of(settings), item, record["reply"], record["answer"], self._judge)
+            outcome = grade(spec_of(settings), item, record["reply"], record["answer"], self._judge)
             outcome["judge"] = settings.judge_model
         except Exception as wrapped:  # noqa: BLE001  an agent's own code can raise anything
             if not isinstance(error := cause_of(wrapped), FatalError):

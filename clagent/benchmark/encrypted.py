@@ -15,7 +15,7 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from .base import SUITES, Grade, Item, Suite, composed
+from .base import BENCHMARKS, Grade, Item, BenchmarkSpec, composed
 from ..config.agents import Benchmark
 from ..core.errors import InputError
 from ..envs.qa.answers import answer_key
@@ -44,7 +44,7 @@ def _garbled(text: str) -> bool:
 _UNDECRYPTED = "does not decrypt. Its canary is wrong, or this is not the official file."
 
 
-class _EncryptedSuite(Suite):
+class _Encrypted(BenchmarkSpec):
     needs_judge = True
     columns: dict[str, list[str]]  # by role
 
@@ -84,7 +84,7 @@ def _calibration_error(grades: Sequence[Grade]) -> float:
     return sum(map(abs, gaps.values())) / len(grades)
 
 # %% ../../nbs/benchmark/encrypted.ipynb #c0989fbb
-class _BrowseComp(_EncryptedSuite):
+class _BrowseComp(_Encrypted):
     instruction = (
         "Reply in three labelled lines. Explanation: how you know. Exact Answer: the answer alone. "
         "Confidence: how sure you are, from 0% to 100%."
@@ -104,7 +104,7 @@ class _BrowseComp(_EncryptedSuite):
         return {"calibration_error": _calibration_error(stated)} if stated else {}
 
 
-class _Xbench(_EncryptedSuite):
+class _Xbench(_Encrypted):
     label = "最终答案"
     columns = {"question": ["prompt"], "answer": ["answer"], "canary": ["canary"], "id": ["id"]}
 
@@ -112,5 +112,5 @@ class _Xbench(_EncryptedSuite):
         return float(composed(answer).strip() == composed(item.gold or "").strip())
 
 
-SUITES.add("browsecomp", _BrowseComp())
-SUITES.add("xbench", _Xbench())
+BENCHMARKS.add("browsecomp", _BrowseComp())
+BENCHMARKS.add("xbench", _Xbench())

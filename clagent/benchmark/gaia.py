@@ -12,7 +12,7 @@ import string
 from collections.abc import Sequence
 from pathlib import Path
 
-from .base import SUITES, Grade, Item, Suite, composed
+from .base import BENCHMARKS, Grade, Item, BenchmarkSpec, composed
 from ..config.agents import Benchmark
 from ..core.errors import InputError
 from ..files.tables import read_table
@@ -49,7 +49,7 @@ def _metadata(path: Path, split: str) -> Path:
     return next(filter(Path.is_file, options), path)
 
 
-class _Gaia(Suite):
+class _Gaia(BenchmarkSpec):
     instruction = (
         "Work the question out. End with the line FINAL ANSWER: and then only a number without units or separators, "
         "or as few words as will do, or a list of those with commas between them."
@@ -83,4 +83,4 @@ class _Gaia(Suite):
         return [{"task_id": item.id, "model_answer": answer, "reasoning_trace": reply}]
 
 
-SUITES.add("gaia", _Gaia())
+BENCHMARKS.add("gaia", _Gaia())

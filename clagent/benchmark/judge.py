@@ -15,7 +15,7 @@ from typing import Any
 from ..backends.checks import check_url
 from ..backends.client import Client
 from ..backends.hosted import HostedCompleter
-from .base import Item, Suite, labelled
+from .base import Item, BenchmarkSpec, labelled
 from ..config.training import Config
 from ..core.errors import InputError
 from ..core.records import Completer
@@ -61,13 +61,13 @@ def _judgement(judge: Completer, case: str) -> str:
     return reply.text
 
 
-def grade(suite: Suite, item: Item, reply: str, answer: str, judge: Completer | None) -> dict[str, Any]:
+def grade(spec: BenchmarkSpec, item: Item, reply: str, answer: str, judge: Completer | None) -> dict[str, Any]:
     "Whether the `answer` in `reply` is correct, its score by the benchmark's rule, and its confidence."
     if item.gold is None:
         return {"correct": None}
-    correct = (score := suite.score(item, answer)) == 1
+    correct = (score := spec.score(item, answer)) == 1
     named = None
-    if judge and suite.judged and not correct and answer:
+    if judge and spec.judged and not correct and answer:
         case = json.dumps({"question": item.question, "true_answer": item.gold, "reply": reply}, ensure_ascii=False)
         ruling = _judgement(judge, case)
         correct = _verdict(ruling)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..agents.env import AGENTS
-from .base import Item, load_items, suite_of
+from .base import Item, load_items, spec_of
 from .judge import check_judge
 from ..config.agents import Benchmark
 from ..config.training import Config
@@ -43,14 +43,14 @@ def _check(config: Config) -> dict[str, Any]:
         raise InputError(f"No agent {settings.agent!r} is registered. Name the file that does so in plugins=[...].")
     make_tools([] if settings.agent else settings.tools, config.tools)
     items = load_items(settings)
-    suite = suite_of(settings)
+    spec = spec_of(settings)
     if stores_episodes(MEMORIES[config.memory]) and not (settings.checkpoint or items[0].record):
         notice = f"memory={config.memory} stays empty on {settings.name}. benchmark.checkpoint brings a trained one."
         warnings.warn(notice, ClagentWarning, stacklevel=2)
-    if suite.needs_judge and not settings.judge_model:
+    if spec.needs_judge and not settings.judge_model:
         notice = f"With no benchmark.judge_model, only exact answers count, which is stricter than {settings.name} is."
         warnings.warn(notice, ClagentWarning, stacklevel=2)
-    marked_by = f"judged by {settings.judge_model}" if settings.judge_model and suite.judged else "marked by rule"
+    marked_by = f"judged by {settings.judge_model}" if settings.judge_model and spec.judged else "marked by rule"
     return {"benchmark": settings.name, "questions": len(items), "repeats": settings.repeats, "marked_by": marked_by}
 
 # %% ../../nbs/benchmark/kind.ipynb #fabc7ea6

@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from .base import SUITES, Grade, Item, Suite, composed
+from .base import BENCHMARKS, Grade, Item, BenchmarkSpec, composed
 from .metrics import mean_of
 from ..config.agents import Benchmark
 from ..core.errors import InputError
@@ -83,7 +83,7 @@ def _items(sample: dict[str, Any], name: str) -> list[Item]:
 _MAX_BYTES = 256_000_000
 
 
-class _Locomo(Suite):
+class _Locomo(BenchmarkSpec):
     instruction = "Answer from the conversation, in a few words. If it does not say, reply: Not mentioned."
 
     def read(self, path: Path, settings: Benchmark) -> list[Item]:
@@ -109,4 +109,4 @@ class _Locomo(Suite):
         return {"f1": mean_of(grades, "score"), "f1_by_level": f1_by_level}
 
 
-SUITES.add("locomo", _Locomo())
+BENCHMARKS.add("locomo", _Locomo())

@@ -16,7 +16,7 @@ from typing import Any
 
 from ..backends.completions import CutOffs
 from .answer import Answerer, AnswerLog, is_cut_off
-from .base import Item, load_items, suite_of
+from .base import Item, load_items, spec_of
 from .judge import judge_of
 from .metrics import totals
 from ..core.errors import ClagentWarning, RunError
@@ -40,14 +40,14 @@ def _silenced() -> Iterator[None]:
 
 
 def _finish(run: RunFolder, plan: Plan, items: Sequence[Item], log: AnswerLog, initial: Results) -> None:
-    suite = suite_of(plan.config.benchmark)
+    spec = spec_of(plan.config.benchmark)
     repeats = range(plan.config.benchmark.repeats)
     marks = {item.id: [log.records[item.id, repeat] for repeat in repeats] for item in items}
     records = [record for each in marks.values() for record in each]
-    lines = (json.dumps(row) + "\n" for item in items for row in suite.predictions(item, marks[item.id]))
-    write_text(run.folder / suite.predictions_file, "".join(lines))
+    lines = (json.dumps(row) + "\n" for item in items for row in spec.predictions(item, marks[item.id]))
+    write_text(run.folder / spec.predictions_file, "".join(lines))
     causes = [f"{record['id']}: {record['error']}" for record in records if "error" in record]
-    run.record(**initial, **totals(suite, items, marks), causes=causes[:20])
+    run.record(**initial, **totals(spec, items, marks), causes=causes[:20])
     for key, advice in ("trimmed", "lost turns to fit max_model_len"), ("cut_short", "ended at response_length"):
         if share := run.results.get(key):
             warnings.warn(f"{share:.0%} of the answers {advice}.", ClagentWarning, stacklevel=1)

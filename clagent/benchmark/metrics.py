@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from .base import Grade, Item, Suite
+from .base import Grade, Item, BenchmarkSpec
 from ..envs.qa.answers import answer_key, final_answer, number
 
 # %% ../../nbs/benchmark/metrics.ipynb #39abc77d
@@ -38,7 +38,7 @@ def mean_of(grades: Sequence[Grade], key: str) -> float | None:
     return fmean(grade.get(key) or 0 for grade in grades) if grades else None
 
 
-def totals(suite: Suite, items: Sequence[Item], grades: Mapping[str, Sequence[Grade]]) -> dict[str, Any]:
+def totals(spec: BenchmarkSpec, items: Sequence[Item], grades: Mapping[str, Sequence[Grade]]) -> dict[str, Any]:
     "`grades` has a grade for each repeat of each of the `items`, by id."
     public = [item for item in items if item.gold is not None]
     asked = [grade for item in items for grade in grades[item.id]]
@@ -60,4 +60,4 @@ def totals(suite: Suite, items: Sequence[Item], grades: Mapping[str, Sequence[Gr
         found["best_of_n"] = fmean(any(grade.get("correct") for grade in grades[item.id]) for item in public)
         found["majority"] = fmean(_majority(grades[item.id]) for item in public)
     measures = {key: fmean(values) for key in _MEASURES if (values := [row[key] for row in asked if key in row])}
-    return found | suite.totals(scored, by_level) | measures
+    return found | spec.totals(scored, by_level) | measures

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from .base import Item, load_items, suite_of
+from .base import Item, load_items, spec_of
 from .encrypted import seal, unseal
 from .judge import UnreadableVerdict, grade, judge_of
 from .metrics import totals
@@ -111,17 +111,17 @@ def _replies(path: str, items: Mapping[str, Item], confident: bool) -> tuple[str
 # %% ../../nbs/benchmark/predictions.ipynb #90cf9612
 def score_predictions(config: Config, path: str) -> dict[str, Any]:
     "The totals for the benchmark that `config` names."
-    suite = suite_of(config.benchmark)
+    spec = spec_of(config.benchmark)
     if not (items := {item.id: item for item in load_items(config.benchmark) if item.gold is not None}):
         raise InputError(f"{config.benchmark.path} has no answers. GAIA's test split is scored by its leaderboard.")
-    column, replies = _replies(path, items, suite.asks_confidence)
+    column, replies = _replies(path, items, spec.asks_confidence)
     repeats = max(map(len, replies.values()))
 
     def graded(item: Item, reply: str, confidence: float | None) -> dict[str, Any]:
-        answer = reply if column == suite.answer_column else suite.answer(reply)
+        answer = reply if column == spec.answer_column else spec.answer(reply)
         stated = {} if confidence is None else {"confidence": confidence}
         try:
-            return {"answer": answer} | grade(suite, item, reply, answer, judge) | stated
+            return {"answer": answer} | grade(spec, item, reply, answer, judge) | stated
         except (UnreadableVerdict, ContextFull) as error:
             warnings.warn(f"Question {item.id}: {error}", ClagentWarning, stacklevel=1)
             return {"error": str(error)} | stated
@@ -131,4 +131,4 @@ def score_predictions(config: Config, path: str) -> dict[str, Any]:
     absent = {"answer": None, "correct": False, "score": 0.0}
     grades = {key: row or [absent] * repeats for key, row in zip(items, given, strict=True)}
     correct = {key: 2 * sum(bool(one.get("correct")) for one in row) > len(row) for key, row in grades.items()}
-    return totals(suite, list(items.values()), grades) | {"missing": len(items) - len(replies), "correct": correct}
+    return totals(spec, list(items.values()), grades) | {"missing": len(items) - len(replies), "correct": correct}

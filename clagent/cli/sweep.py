@@ -148,8 +148,8 @@ class _Process:
             text=True,
             errors="replace",
         )
-        self._relay = threading.Thread(target=self._pass_on, daemon=True)
-        self._relay.start()
+        self._output_thread = threading.Thread(target=self._pass_on, daemon=True)
+        self._output_thread.start()
 
     def _pass_on(self) -> None:
         with self.process.stderr or open(os.devnull) as lines:
@@ -164,7 +164,7 @@ class _Process:
     def failure(self) -> str | None:
         "Wait for the end, and give the reason if it was not a success."
         status = self.process.wait()
-        self._relay.join(5)
+        self._output_thread.join(5)
         error = Run(self.folder).results["error"]
         return None if status == 0 else error["message"] if error else f"Its process ended with status {status}."
 

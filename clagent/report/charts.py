@@ -43,7 +43,7 @@ def _curve_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
         results = group.first.results
         seen = dict[tuple[str, str, int], list[float]]()
         floors = dict(zip(results["tasks"], results["random"], strict=True))
-        for row in (row for trial in group.trials.values() for row in trial.rows):
+        for row in (row for run in group.runs.values() for row in run.rows):
             points = [(row.get("task"), "training", row.get("train/success"))]
             points += [(tag, "validation", row.get(f"val-env/{tag}/success")) for tag in floors]
             for tag, split, value in points:
@@ -101,7 +101,7 @@ def _curves(comparison: Comparison, rows: _Rows) -> Figure:
 def _stage_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
     for group in comparison.groups:
         results = group.first.results
-        tables = [trial.results["success"] for trial in group.trials.values()]
+        tables = [run.results["success"] for run in group.runs.values()]
         for i, stage in enumerate(row_names(results)[: len(tables[0])]):
             for j, tag in enumerate(results["tasks"]):
                 cell = {"group": group.label, "row": i, "column": j, "stage": stage, "task": tag}
@@ -110,7 +110,7 @@ def _stage_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
 
 def _overlap_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
     for group in comparison.groups:
-        seeds = [adapter_overlap(trial.checkpoint) for trial in group.trials.values() if trial.checkpoint]
+        seeds = [adapter_overlap(run.checkpoint) for run in group.runs.values() if run.checkpoint]
         for i in range(1, min((seed.shape[1] for seed in seeds), default=0)):
             for j in range(i):
                 cell = {"group": group.label, "row": i - 1, "column": j, "adapter": i + 1, "earlier_adapter": j + 1}
@@ -167,7 +167,7 @@ _GENERAL = {"perplexity": "Perplexity", "kl_to_base": "KL from the base model, n
 
 def _general_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
     for group in comparison.groups:
-        rows = [row for trial in group.trials.values() for row in trial.rows if "general/perplexity" in row]
+        rows = [row for run in group.runs.values() for row in run.rows if "general/perplexity" in row]
         for stage, step in enumerate([0, *group.first.results["stage_ends"]]):
             for name in _GENERAL:
                 if values := [row[f"general/{name}"] for row in _where(rows, step=step)]:

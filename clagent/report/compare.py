@@ -41,12 +41,12 @@ _CONTEXTS = "full", "window", "current"  # the memories that keep nothing from o
 class Group:
     "The runs of one configuration, by seed."
 
-    trials: dict[int, FinishedRun]
+    runs: dict[int, FinishedRun]
     label: str = ""
 
     @property
     def first(self) -> FinishedRun:
-        return next(iter(self.trials.values()))
+        return next(iter(self.runs.values()))
 
     @property
     def method(self) -> str:
@@ -61,13 +61,13 @@ class Group:
         return self.method == "baseline" and self.memory in _CONTEXTS
 
 
-def _test_of(trial: FinishedRun, column: int) -> str:
+def _test_of(run: FinishedRun, column: int) -> str:
     "All that decides which problems a column's score is of, and how they are answered."
-    results = trial.results
+    results = run.results
     tag = results["tasks"][column]
     prefixes = f"custom_envs.{tag}.", "model_path."
-    variant = {key: value for key, value in trial.settings.items() if key.startswith(prefixes)}
-    parts = [trial.settings["model_path"], results["reply_mode"], tag, results["problems"][column], variant]
+    variant = {key: value for key, value in run.settings.items() if key.startswith(prefixes)}
+    parts = [run.settings["model_path"], results["reply_mode"], tag, results["problems"][column], variant]
     return json.dumps(parts, sort_keys=True)
 
 
@@ -89,17 +89,17 @@ def _label(groups: Sequence[Group]) -> None:
         )
 
 # %% ../../nbs/report/compare.ipynb #625426eb
-def _grouped(trials: Sequence[FinishedRun]) -> tuple[list[list[Group]], list[str]]:
+def _grouped(runs: Sequence[FinishedRun]) -> tuple[list[list[Group]], list[str]]:
     "The groups of each comparison, and a note on each run that repeats another."
     found = dict[str, dict[str, Group]]()
     notes = []
-    for trial in sorted(trials, key=lambda trial: trial.is_branch):
-        columns = [_test_of(trial, column) for column in range(len(trial.results.get("tasks", [])))]
-        test = json.dumps([trial.kind.title(trial.results), columns])
-        group = found.setdefault(test, {}).setdefault(json.dumps(trial.settings, sort_keys=True), Group({}))
-        if (twin := group.trials.setdefault(trial.seed, trial)) is not trial:
-            cause = "shares its first steps with" if trial.is_branch else "has the settings and seed of"
-            notes.append(f"{trial.folder.name} is left out: it {cause} {twin.folder.name}.")
+    for run in sorted(runs, key=lambda run: run.is_branch):
+        columns = [_test_of(run, column) for column in range(len(run.results.get("tasks", [])))]
+        test = json.dumps([run.kind.title(run.results), columns])
+        group = found.setdefault(test, {}).setdefault(json.dumps(run.settings, sort_keys=True), Group({}))
+        if (twin := group.runs.setdefault(run.seed, run)) is not run:
+            cause = "shares its first steps with" if run.is_branch else "has the settings and seed of"
+            notes.append(f"{run.folder.name} is left out: it {cause} {twin.folder.name}.")
     comparisons = [list(groups.values()) for groups in found.values()]
     for groups in comparisons:
         _label(groups)
@@ -107,18 +107,18 @@ def _grouped(trials: Sequence[FinishedRun]) -> tuple[list[list[Group]], list[str
     return sorted(comparisons, key=lambda groups: -len(groups[0].first.stream)), notes
 
 # %% ../../nbs/report/compare.ipynb #960b0cfb
-def _version_notes(trials: Sequence[FinishedRun]) -> Iterator[str]:
+def _version_notes(runs: Sequence[FinishedRun]) -> Iterator[str]:
     "Say why runs that were asked for alike are kept apart."
-    runs: dict[tuple[str, str], dict[str, str]] = {}  # for each thing that was asked for, a run of each version
-    for trial in trials:
-        for key in filter(_is_version, trial.settings):
+    versions: dict[tuple[str, str], dict[str, str]] = {}  # for each thing asked for, a run of each version
+    for run in runs:
+        for key in filter(_is_version, run.settings):
             setting = key.rpartition(".")[0]
-            asked = trial.settings.get(setting, trial.settings.get(f"{setting}.name"))
-            runs.setdefault((setting, str(asked)), {}).setdefault(trial.settings[key], trial.folder.name)
-    for (setting, _), names in runs.items():
+            asked = run.settings.get(setting, run.settings.get(f"{setting}.name"))
+            versions.setdefault((setting, str(asked)), {}).setdefault(run.settings[key], run.folder.name)
+    for (setting, _), names in versions.items():
         if len(names) > 1:
             yield f"{', '.join(names.values())} read different versions of {setting}, which are not pooled."
-    if runs and any("inputs" not in trial.results for trial in trials):
+    if versions and any("inputs" not in run.results for run in runs):
         yield "Runs of clagent 0.1.0 did not record their files and code, and are not pooled with runs that did."
 
 # %% ../../nbs/report/compare.ipynb #1e183676
@@ -148,14 +148,14 @@ def _preference(baseline: Group) -> int:
 # %% ../../nbs/report/compare.ipynb #a805fba4
 def _alone(group: Group, singles: Sequence[Group]) -> list[dict[Group, list[str]]]:
     "For each stage, the single-task groups of its task, each with its confounds. The baseline's come first."
-    trial = group.first
+    run = group.first
     stages = []
-    if len(trial.stream) < 2 or not trial.results["sequential"]:
+    if len(run.stream) < 2 or not run.results["sequential"]:
         return []
-    for j, (start, end) in enumerate(pairwise([0, *trial.results["stage_ends"]])):
+    for j, (start, end) in enumerate(pairwise([0, *run.results["stage_ends"]])):
         found = {}
         for single in sorted(singles, key=lambda single: (not single.is_baseline, _preference(single))):
-            if _test_of(single.first, 0) == _test_of(trial, j) and single.method in ("baseline", group.method):
+            if _test_of(single.first, 0) == _test_of(run, j) and single.method in ("baseline", group.method):
                 of_stream = "custom_envs.", "generated_stream.", "stage_ends"
                 found[single] = [key for key in _confounds(group, single) if not key.startswith(of_stream)]
                 if single.first.results["stage_ends"] != [end - start]:
@@ -170,13 +170,13 @@ def _references(group: Group, singles: Sequence[Group]) -> list[Group]:
     return [fitting[0] for fitting in found] if all(found) else []
 
 
-def _measures(trial: FinishedRun, references: Sequence[Group]) -> dict[str, float | None]:
+def _measures(run: FinishedRun, references: Sequence[Group]) -> dict[str, float | None]:
     gaps = []
     for j, reference in enumerate(references):
-        alone = [reference.trials[trial.seed]] if trial.seed in reference.trials else reference.trials.values()
-        gaps.append(trial.results["success"][j + 1][j] - fmean(each.results["success"][-1][0] for each in alone))
-    scores = trial.kind.scores(trial.results)
-    return scores | {"plasticity": fmean(gaps) if gaps else None} | trial.general() | trial.costs()
+        alone = [reference.runs[run.seed]] if run.seed in reference.runs else reference.runs.values()
+        gaps.append(run.results["success"][j + 1][j] - fmean(each.results["success"][-1][0] for each in alone))
+    scores = run.kind.scores(run.results)
+    return scores | {"plasticity": fmean(gaps) if gaps else None} | run.general() | run.costs()
 
 # %% ../../nbs/report/compare.ipynb #fe9f2bb3
 COSTS = "episodes", "tokens", "seconds", "stored_bytes"
@@ -191,7 +191,7 @@ def _only_imitates(group: Group, baseline: Group) -> bool:
 
 def _baselines(group: Group, groups: Iterable[Group]) -> dict[Group, list[str]]:
     "The groups that `group` might be measured against, each with its confounds. One with its own memory comes first."
-    others = [other for other in groups if other.method == "baseline" and other.trials.keys() & group.trials.keys()]
+    others = [other for other in groups if other.method == "baseline" and other.runs.keys() & group.runs.keys()]
     if group.method == "baseline":
         others = [other for other in others if _preference(other) < _preference(group) or _only_imitates(group, other)]
     others.sort(key=lambda other: (other.memory != group.memory, _preference(other)))
@@ -206,7 +206,7 @@ def _difference(group: Group, measured: _Measured) -> dict[str, Any] | None:
     baseline = next((other for other, confounds in _baselines(group, measured).items() if not confounds), None)
     if baseline is None:
         return None
-    seeds = sorted(group.trials.keys() & baseline.trials.keys())
+    seeds = sorted(group.runs.keys() & baseline.runs.keys())
     pairs = [(measured[group][seed], measured[baseline][seed]) for seed in seeds]
 
     def gap(score: float | None, base: float | None) -> float | None:
@@ -225,7 +225,7 @@ def _cautions(measured: _Measured, singles: Sequence[Group]) -> Iterator[str]:
     if keys := [key for key in keys if not key.startswith(_METHOD)]:
         yield f"Besides the method, these groups differ in {', '.join(keys)}."
     for group in measured:
-        rows = [row for trial in group.trials.values() for row in trial.results.get("measures", [])]
+        rows = [row for run in group.runs.values() for row in run.results.get("measures", [])]
         yield from (f"{group.label} on {line}" for line in context_cuts(group.first.results.get("tasks", []), rows))
         if (baselines := _baselines(group, measured)) and all(baselines.values()):
             nearest, confounds = min(baselines.items(), key=lambda item: len(item[1]))
@@ -237,10 +237,10 @@ def _cautions(measured: _Measured, singles: Sequence[Group]) -> Iterator[str]:
 
 def _warnings(groups: Sequence[Group]) -> Iterator[str]:
     "Each warning that a run kept, once, with the runs that gave it."
-    trials = [trial for group in groups for trial in group.trials.values()]
-    for text in dict.fromkeys(text for trial in trials for text in trial.results["warnings"]):
-        names = [trial.folder.name for trial in trials if text in trial.results["warnings"]]
-        yield f"Warning from {'every run' if len(names) == len(trials) > 1 else ', '.join(names)}: {redact(text)}"
+    runs = [run for group in groups for run in group.runs.values()]
+    for text in dict.fromkeys(text for run in runs for text in run.results["warnings"]):
+        names = [run.folder.name for run in runs if text in run.results["warnings"]]
+        yield f"Warning from {'every run' if len(names) == len(runs) > 1 else ', '.join(names)}: {redact(text)}"
 
 # %% ../../nbs/report/compare.ipynb #766adbd7
 @dataclass
@@ -253,7 +253,7 @@ def _summary(groups: Sequence[Group], singles: Sequence[Group]) -> dict[str, Any
     measured: _Measured = {}
     for group in groups:
         references = _references(group, singles)
-        measured[group] = {seed: _measures(group.trials[seed], references) for seed in sorted(group.trials)}
+        measured[group] = {seed: _measures(group.runs[seed], references) for seed in sorted(group.runs)}
     entries = [
         {
             "label": group.label,
@@ -261,7 +261,7 @@ def _summary(groups: Sequence[Group], singles: Sequence[Group]) -> dict[str, Any
             "seeds": list(runs),
             "measures": {name: estimate(run.get(name) for run in runs.values()) for name in runs[group.first.seed]},
             "difference": _difference(group, measured),
-            "runs": [{"run": group.trials[seed].folder.name, "seed": seed, **run} for seed, run in runs.items()],
+            "runs": [{"run": group.runs[seed].folder.name, "seed": seed, **run} for seed, run in runs.items()],
         }
         for group, runs in measured.items()
     ]
@@ -277,8 +277,8 @@ def _summary(groups: Sequence[Group], singles: Sequence[Group]) -> dict[str, Any
     }
 
 
-def compare(trials: Sequence[FinishedRun]) -> tuple[list[Comparison], list[str]]:
-    "The comparisons that `trials` allow, and a note on each run that is left out."
-    comparisons, notes = _grouped(trials)
+def compare(runs: Sequence[FinishedRun]) -> tuple[list[Comparison], list[str]]:
+    "The comparisons that `runs` allow, and a note on each run that is left out."
+    comparisons, notes = _grouped(runs)
     singles = [group for groups in comparisons for group in groups if len(group.first.stream) == 1]
-    return [Comparison(groups, _summary(groups, singles)) for groups in comparisons], [*notes, *_version_notes(trials)]
+    return [Comparison(groups, _summary(groups, singles)) for groups in comparisons], [*notes, *_version_notes(runs)]

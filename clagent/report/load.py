@@ -132,17 +132,18 @@ def find_runs(folders: Sequence[str | Path]) -> tuple[list[FinishedRun], list[st
         if not (found := {run.folder.resolve(): run for run in _runs_in(folder)}):
             raise InputError(f"{folder} is not a run folder, and holds none.")
         runs |= found
-    trials, notes = [], []
+    finished = []
+    notes = []
     for run in runs.values():
         if run.finished:
-            trials.append(_finished(run))
+            finished.append(_finished(run))
         elif run.results["status"] == "complete":
             notes.append(f"{run.folder.name} is left out: it has errors, which `clagent resume` tries again.")
         else:
             notes.append(f"{run.folder.name} is left out: its status is {run.results['status']}.")
-    if not trials:
+    if not finished:
         raise InputError(" ".join(["There is no finished run to report.", *notes[:5]]))
-    return trials, notes
+    return finished, notes
 
 # %% ../../nbs/report/load.ipynb #9bf0fa97
 def adapter_overlap(checkpoint: Path) -> np.ndarray:

@@ -130,19 +130,19 @@ def _latex(report: Mapping[str, Any]) -> str:
     return "\n".join(lines) + "\n"
 
 # %% ../../nbs/report/write.ipynb #d42bc429
-def _sheets(summaries: Sequence[Mapping[str, Any]]) -> dict[str, list[dict[str, Any]]]:
-    sheets: dict[str, list[dict[str, Any]]] = {"summary": [], "differences": [], "runs": []}
+def _csv_tables(summaries: Sequence[Mapping[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+    tables: dict[str, list[dict[str, Any]]] = {"summary": [], "differences": [], "runs": []}
     for number, summary in enumerate(summaries, 1):
         test = {"comparison": number, "stream": " > ".join(summary["stream"]) or summary["title"]}
         test["reply_mode"] = summary["reply_mode"]
         for group in summary["groups"]:
             lead = test | {"group": group["label"]}
-            sheets["summary"] += [lead | {"measure": name} | value for name, value in group["measures"].items()]
-            sheets["runs"] += [lead | run for run in group["runs"]]
+            tables["summary"] += [lead | {"measure": name} | value for name, value in group["measures"].items()]
+            tables["runs"] += [lead | run for run in group["runs"]]
             if gap := group["difference"]:
                 lead |= {"baseline": gap["baseline"]}
-                sheets["differences"] += [lead | {"measure": name} | value for name, value in gap["measures"].items()]
-    return {name: rows for name, rows in sheets.items() if rows}
+                tables["differences"] += [lead | {"measure": name} | value for name, value in gap["measures"].items()]
+    return {name: rows for name, rows in tables.items() if rows}
 
 # %% ../../nbs/report/write.ipynb #65594f09
 _OURS = re.compile(rf"report\.(md|tex)|(summary|differences|runs)\.csv|({'|'.join(CHARTS)})_\d+\.(csv|png|pdf)")
@@ -172,8 +172,8 @@ def _draw(comparison: Comparison, number: int, folder: Path) -> Iterator[str]:
 # %% ../../nbs/report/write.ipynb #289b92b2
 def write_report(folders: Sequence[str | Path], out: str | Path | None = None) -> dict[str, Any]:
     "Report on the finished runs in or under `folders`. Returns what `report.json` holds, and the `folder` it is in."
-    trials, unfinished = find_runs(folders)
-    comparisons, repeated = compare(trials)
+    runs, unfinished = find_runs(folders)
+    comparisons, repeated = compare(runs)
     if not out:
         name = Path(folders[0]).expanduser().resolve().name if len(folders) == 1 else "report"
         out = Path(validate(System, read_settings_ini().get("system", {})).figures_dir, name)
@@ -182,7 +182,7 @@ def write_report(folders: Sequence[str | Path], out: str | Path | None = None) -
         _clear(folder)
         summaries = [each.summary | {"figures": [*_draw(each, n, folder)]} for n, each in enumerate(comparisons, 1)]
         report = {"format": 1, "comparisons": summaries, "notes": unfinished + repeated}
-        for name, rows in _sheets(summaries).items():
+        for name, rows in _csv_tables(summaries).items():
             write_text(folder / f"{name}.csv", _csv(rows))
         write_text(folder / "report.md", markdown(report))
         write_text(folder / "report.tex", _latex(report))
