@@ -60,7 +60,8 @@ def _respond(state: QuestionState) -> str:
     return ", ".join(state.answer) or "I do not know."
 
 # %% ../../nbs/kg/actions.ipynb #2ca30afe
-_OPTIONS, _DETAILS = 9, 4  # the most that are listed
+_OPTIONS = 9  # the most candidates that are listed
+_DETAILS = 4  # the most details of each
 
 
 def _ask(state: QuestionState) -> str:

@@ -71,9 +71,11 @@ def _notices(state: QuestionState, topic: str) -> Iterator[str]:
 def _answer(state: QuestionState) -> Answer:
     topic = state.parts.graph.label(state.topics[0]) if state.topics else ""
     if state.recalled:
-        queries, triples = [], [fact.triple for fact in state.recalled[:_SHOWN]]
+        queries = []
+        triples = [fact.triple for fact in state.recalled[:_SHOWN]]
     else:
-        queries, triples = state.execution.queries, evidence(state.execution.walk, _SHOWN)
+        queries = state.execution.queries
+        triples = evidence(state.execution.walk, _SHOWN)
     values = state.answer or state.execution.values
     return Answer(values, topic, queries, triples, state.actions, list(_notices(state, topic)))
 

@@ -47,7 +47,8 @@ class _Network(nn.Module):
         return result
 
 # %% ../../nbs/kg/controller.ipynb #77e103ea
-_GAMMA, _LAMBDA = 0.99, 0.8
+_GAMMA = 0.99
+_LAMBDA = 0.8
 
 
 def _collect(env: Any, actor: Any, critic: Any, frames: int) -> Any:
@@ -74,7 +75,8 @@ def _load_moments(optimiser: torch.optim.Optimizer, tensors: Mapping[str, Tensor
     optimiser.load_state_dict(optimiser.state_dict() | {"state": dict(state)})
 
 # %% ../../nbs/kg/controller.ipynb #31d7088f
-_EPOCHS, _MINIBATCHES = 4, 4
+_EPOCHS = 4
+_MINIBATCHES = 4
 _ENTROPY_COEFF = 0.1
 _MAX_GRAD_NORM = 1.0
 
@@ -82,7 +84,8 @@ _MAX_GRAD_NORM = 1.0
 class Controller(nn.Module):
     def __init__(self, width: int, lr: float) -> None:
         super().__init__()
-        self.actor, self.critic = _Network(width, len(ACTIONS)), _Network(width, 1)
+        self.actor = _Network(width, len(ACTIONS))
+        self.critic = _Network(width, 1)
         self._optimiser = torch.optim.Adam(self.parameters(), lr)
 
     @torch.no_grad()

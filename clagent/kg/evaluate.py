@@ -78,7 +78,8 @@ def outcomes(env: Any) -> list[dict[str, Any]]:
     return [_outcome(question, state, rewards) for (question, state), rewards in ended]
 
 # %% ../../nbs/kg/evaluate.ipynb #f83b4e7d
-_RECENT, _MOST_REPEATED = 2000, 200  # questions
+_RECENT = 2000  # questions
+_MOST_REPEATED = 200  # questions
 
 
 def score_policy(

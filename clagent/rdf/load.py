@@ -45,7 +45,8 @@ def _check_json_ld(text: str, place: str) -> None:
         raise InputError(f"{place}, line {line}: a context is not fetched, so write it into the file.")
 
 # %% ../../nbs/rdf/load.ipynb #48461be6
-_MAX_ENTITIES, _MAX_ENTITY_CHARS = 200, 300
+_MAX_ENTITIES = 200
+_MAX_ENTITY_CHARS = 300
 _DECLARATION = r"""\A(\s*)(<\?xml[^>]*?)(\s+encoding=["'][^"']*["'])?([^>"']*\?>)"""
 
 

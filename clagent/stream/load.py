@@ -119,7 +119,8 @@ def evaluate(name: str | Path, overrides: Sequence[str] = (), split: Literal["va
     plan, tags = stored_plan(run, command_line_layer(overrides), scoring=True)
     agent, metadata = load_agent(plan, checkpoint)
     with closing(agent):
-        scores, seconds = [], []
+        scores = []
+        seconds = []
         for tag in tags:
             start = time.perf_counter()
             scores.append(agent.score(tag, split))

@@ -53,7 +53,8 @@ def strands_model(source: str | Path | None = None, overrides: Sequence[str] = (
         named = "" if Path(source).expanduser().resolve() == run.folder.resolve() else f"_{checkpoint.name}"
         journal = run.folder / f"exchanges{named}.jsonl"
     else:
-        journal, checkpoint = None, None
+        journal = None
+        checkpoint = None
         config = load_config("agent", overrides)
         load_plugins(config.plugins)
         plan = make_plan(config.model_copy(update={"model_path": str(source or config.model_path)}))

@@ -65,7 +65,8 @@ def _usable(checker: Checker, path: Path | None, project: bool) -> tuple[Problem
     return usable
 
 # %% ../../../nbs/envs/lean/env.ipynb #daac6034
-_MAX_TACTIC, _MAX_GOALS = 2000, 4000  # characters
+_MAX_TACTIC = 2000  # characters
+_MAX_GOALS = 4000  # characters
 
 
 def _tactic(action: str) -> str | None:

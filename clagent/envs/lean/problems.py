@@ -115,7 +115,8 @@ _SPLITS: dict[str, Split] = {"train": "train", "test": "test"}
 _SPLITS.update(dict.fromkeys(["valid", "validation", "val", "dev"], "val"))
 _Found = tuple[str, Theorem, str, Split | None]
 _MAX_BYTES = 2_000_000
-_MAX_FILES, _MAX_STATEMENTS = 10_000, 50_000
+_MAX_FILES = 10_000
+_MAX_STATEMENTS = 50_000
 
 
 def _problems(found: list[_Found]) -> tuple[Problem, ...]:

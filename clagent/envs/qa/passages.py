@@ -92,7 +92,8 @@ def multi_hop(path: str) -> tuple[list[Passage], list[Objective]]:
 
 # %% ../../../nbs/envs/qa/passages.ipynb #af347acd
 _WORDS = 100
-_MAX_FILES, _MAX_PASSAGES = 100_000, 2_000_000
+_MAX_FILES = 100_000
+_MAX_PASSAGES = 2_000_000
 
 
 def _cut(title: str, text: str) -> Iterator[Passage]:
