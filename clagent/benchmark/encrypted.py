@@ -15,7 +15,7 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from .base import BENCHMARKS, Grade, Item, BenchmarkSpec, composed
+from .base import BENCHMARKS, BenchmarkSpec, Grade, Item, composed
 from ..config.agents import Benchmark
 from ..core.errors import InputError
 from ..envs.qa.answers import answer_key

@@ -12,7 +12,7 @@ import string
 from collections.abc import Sequence
 from pathlib import Path
 
-from .base import BENCHMARKS, Grade, Item, BenchmarkSpec, composed
+from .base import BENCHMARKS, BenchmarkSpec, Grade, Item, composed
 from ..config.agents import Benchmark
 from ..core.errors import InputError
 from ..files.tables import read_table

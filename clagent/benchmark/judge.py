@@ -15,7 +15,7 @@ from typing import Any
 from ..backends.checks import check_url
 from ..backends.client import Client
 from ..backends.hosted import HostedCompleter
-from .base import Item, BenchmarkSpec, labelled
+from .base import BenchmarkSpec, Item, labelled
 from ..config.training import Config
 from ..core.errors import InputError
 from ..core.records import Completer

@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from .base import BENCHMARKS, Grade, Item, BenchmarkSpec, composed
+from .base import BENCHMARKS, BenchmarkSpec, Grade, Item, composed
 from .metrics import mean_of
 from ..config.agents import Benchmark
 from ..core.errors import InputError

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from .base import Grade, Item, BenchmarkSpec
+from .base import BenchmarkSpec, Grade, Item
 from ..envs.qa.answers import answer_key, final_answer, number
 
 # %% ../../nbs/benchmark/metrics.ipynb #39abc77d
