@@ -32,7 +32,7 @@ def _stages(folder: Path, words: list[str]) -> Rows:
         first = untrained.score(config.tasks[0], "test")
     seconds = [run.rows()[0]["timing_s/total"], run.rows()[-1]["timing_s/total"]]
     stages = zip(["warm start", "RL"], run.results["success"], run.results["measures"], seconds, strict=True)
-    rows = [{"stage": name, "success": row[0], **own[0], "seconds": took} for name, row, own, took in stages]
+    rows = [{"stage": name, "success": row[0], **measured[0], "seconds": took} for name, row, measured, took in stages]
     rule = [{"stage": "simple rule", "success": score} for score in run.results["heuristic"] if score is not None]
     return [*rule, {"stage": "untrained", "success": first.success, **first.measures}, *rows]
 

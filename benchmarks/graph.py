@@ -36,7 +36,9 @@ def _run(folder: Path, preset: str, *words: str) -> clagent.Run:
 def _scores(run: clagent.Run, **labels: Any) -> Rows:
     labels["cpu_seconds"] = int((run.folder / "cpu_seconds").read_text())
     scores = run.results["scores"]
-    return [labels | {"policy": name, "group": group} | own for name in scores for group, own in scores[name].items()]
+    return [
+        labels | {"policy": name, "group": group} | values for name in scores for group, values in scores[name].items()
+    ]
 
 
 def metaqa(runs: Path) -> Rows:
@@ -57,8 +59,8 @@ def controller(runs: Path) -> Rows:
     rows: Rows = []
     for seed in range(3):
         found = evaluate_graph_agent(_geography(runs, seed).folder, ["kg.test_limit=20"], baselines=True)
-        policies = {name: own["all"] for name, own in found["scores"].items()} | found["fixed"]
-        rows += [{"seed": seed, "policy": name} | own for name, own in policies.items()]
+        policies = {name: values["all"] for name, values in found["scores"].items()} | found["fixed"]
+        rows += [{"seed": seed, "policy": name} | values for name, values in policies.items()]
     return rows
 
 
@@ -66,14 +68,14 @@ def _overhead(folder: Path) -> float:
     """How much longer an action on graph-only questions takes with the tools on: the quickest of five rounds."""
     with closing(clagent.load_graph_agent(folder, keep=False)) as agent:
         tests = split_questions(agent.parts.graph, agent.config.kg)["test"]
-        questions = sample_of([own for own in tests if own.group in ("direct", "multi-hop")], 40)
+        questions = sample_of([question for question in tests if question.group in ("direct", "multi-hop")], 40)
         bare = agent.config.model_copy(update={"kg": agent.config.kg.model_copy(update={"tools": []})})
         times: list[list[float]] = [[], []]
         for _ in range(5):
-            for own, config in zip(times, (bare, agent.config), strict=True):
+            for timings, config in zip(times, (bare, agent.config), strict=True):
                 start = time.process_time()
                 steps = means(score_policy(agent.parts, config, agent.policy, questions))["actions"]
-                own.append((time.process_time() - start) / steps)
+                timings.append((time.process_time() - start) / steps)
     return min(times[1]) / min(times[0]) - 1
 
 
@@ -86,10 +88,12 @@ def targets(runs: Path) -> Rows:
             evaluate_graph_agent(staged.folder, ["kg.tools=[]"])["scores"]["trained"],
         )
         row = {"seed": seed, "overhead": _overhead(staged.folder), "tool_success": scores["all"]["tool_success"]}
-        for name, own in ("with_tools", scores), ("without_tools", off):
-            row |= {f"{name}_{group}": own[group]["exact"] for group in ("multi-hop", "chain", "all")}
+        for name, by_group in ("with_tools", scores), ("without_tools", off):
+            row |= {f"{name}_{group}": by_group[group]["exact"] for group in ("multi-hop", "chain", "all")}
         for name, run in ("curriculum", staged), ("no_curriculum", mixed):
-            row[f"steps_{name}"] = next((own["step"] for own in run.rows() if own.get("val/success", 0) >= 0.9), None)
+            row[f"steps_{name}"] = next(
+                (logged["step"] for logged in run.rows() if logged.get("val/success", 0) >= 0.9), None
+            )
         rows.append(row)
     return rows
 

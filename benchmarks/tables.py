@@ -14,7 +14,7 @@ Rows = list[dict[str, Any]]
 
 def main(description: str, *experiments: Callable[[Path], Rows]) -> None:
     """Run the experiments that the command line names, or all, and write each one's table under `figures_dir`."""
-    known, system = {own.__name__: own for own in experiments}, load_config().system
+    known, system = {experiment.__name__: experiment for experiment in experiments}, load_config().system
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(known)}")
     if stray := set(names := parser.parse_args().names) - set(known):

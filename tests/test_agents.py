@@ -35,12 +35,12 @@ SEARCH = ["tasks=[SearchQA]", "agent_proxy.reply_mode=free", "actor_rollout_ref.
 @pytest.mark.parametrize("words", [SEARCH, ["tasks=[MiniFrozenLake]"]], ids=["free", "choice"])
 def test_mem1_trains_on_the_very_tokens_that_it_sampled(words, blank, small):
     config = load_config(blank, [*small, *words, "memory=mem1", "mem1.state_tokens=5"])
-    with closing(agents.Agent(make_plan(config))) as own:
-        take_step(own, config.tasks[0], 1)
-        episodes = own.score(config.tasks[0], "val").episodes
+    with closing(agents.Agent(make_plan(config))) as trained:
+        take_step(trained, config.tasks[0], 1)
+        episodes = trained.score(config.tasks[0], "val").episodes
         samples = [turn.sample for episode in episodes for turn in episode.turns]
         with torch.no_grad():
-            found = forward(own.learner.policy, samples).logprobs_and_entropy()[0]
+            found = forward(trained.learner.policy, samples).logprobs_and_entropy()[0]
     expected = [sample.logprobs[place] for sample in samples for place in sample.decisions]
     torch.testing.assert_close(found, torch.tensor(expected), atol=1e-4, rtol=0)
     assert all(sample.decisions[0] == 0 and len(sample.decisions) < len(sample.tokens) for sample in samples)

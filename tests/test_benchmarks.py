@@ -44,10 +44,10 @@ def model(request):
 
 @pytest.fixture
 def server():
-    with serving(model) as own:
-        own.words = ["sampler=openai", f"endpoint.url={own.url}/v1", "endpoint.retries=0", "trainer.logger=[]"]
-        own.judge = ["benchmark.judge_model=judge", f"benchmark.judge_url={own.url}/v1"]
-        yield own
+    with serving(model) as running:
+        running.words = ["sampler=openai", f"endpoint.url={running.url}/v1", "endpoint.retries=0", "trainer.logger=[]"]
+        running.judge = ["benchmark.judge_model=judge", f"benchmark.judge_url={running.url}/v1"]
+        yield running
 
 
 @pytest.fixture
@@ -383,11 +383,12 @@ def locomo(root, nested):
     (root / "locomo").mkdir()
     if nested:
         listed = [
-            {"sample_id": f"conv-{n}", "conversation": own, "qa": asked} for n, (own, asked) in enumerate(samples)
+            {"sample_id": f"conv-{n}", "conversation": conversation, "qa": asked}
+            for n, (conversation, asked) in enumerate(samples)
         ]
         (root / "locomo" / "locomo10.json").write_text(json.dumps(listed))
-    for n, (own, asked) in enumerate([] if nested else samples):
-        (root / "locomo" / f"{n}.json").write_text(json.dumps(own | {"qa": asked}))
+    for n, (conversation, asked) in enumerate([] if nested else samples):
+        (root / "locomo" / f"{n}.json").write_text(json.dumps(conversation | {"qa": asked}))
     return root / "locomo"
 
 
@@ -411,9 +412,9 @@ def test_a_registered_agent_answers_with_a_trained_checkpoint(train, tmp_path):
     trained, asked = train("tasks=[Colours]"), []
 
     @clagent.register_agent("Curious")
-    def curious(own):
-        asked.append(own.speaker.speaker.speaker._sampler.policy.adapters.trainable())
-        return clagent.build_agent(own)
+    def curious(model):
+        asked.append(model.speaker.speaker.speaker._sampler.policy.adapters.trainable())
+        return clagent.build_agent(model)
 
     words = [f"benchmark={{path:'{gaia(tmp_path)}',levels:[2,3],agent:Curious,checkpoint:'{trained.folder}'}}"]
     run = clagent.train(

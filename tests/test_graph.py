@@ -59,9 +59,9 @@ def words(api, minilm, tmp_path_factory):
         rows += [(f"How is the weather where [{name}] was born?", sky)] * (n < 20)
     (folder / "graph.tsv").write_text("\n".join(triples))
     (folder / "questions.json").write_text(json.dumps([{"question": text, "answer": answer} for text, answer in rows]))
-    own = [f"kg.graph={folder / 'graph.tsv'}", f"kg.questions=[{folder / 'questions.json'}]", "kg.tools=[]"]
+    inputs = [f"kg.graph={folder / 'graph.tsv'}", f"kg.questions=[{folder / 'questions.json'}]", "kg.tools=[]"]
     return [
-        *own,
+        *inputs,
         f"kg.apis.sky='{api.url}/sky?q={{query}}#today.sky'",
         "kg.reward.semantic=0",
         "trainer.logger=[]",
@@ -139,7 +139,7 @@ def test_a_resume_goes_back_to_its_checkpoints_graph(words, tmp_path):
         actor = run.folder / "checkpoints/global_step_4/actor"
         return load_file(actor / "method.safetensors"), (actor / "state.json").read_text(), run.results["scores"]
 
-    own, log = [*words, "kg={steps:4,frames:64}", "save_freq=2"], TrainingLoop.log
+    overrides, log = [*words, "kg={steps:4,frames:64}", "save_freq=2"], TrainingLoop.log
 
     def failing(self, row):
         if self.step == 3:
@@ -147,9 +147,9 @@ def test_a_resume_goes_back_to_its_checkpoints_graph(words, tmp_path):
         log(self, row)
 
     with mock.patch.object(clagent.Run, "plot"):
-        weights, *rest = state(clagent.train("graph", own, tmp_path / "whole"))
+        weights, *rest = state(clagent.train("graph", overrides, tmp_path / "whole"))
         with mock.patch.object(TrainingLoop, "log", failing), pytest.raises(KeyboardInterrupt):
-            clagent.train("graph", own, tmp_path / "cut")
+            clagent.train("graph", overrides, tmp_path / "cut")
         again, *same = state(run := clagent.resume(tmp_path / "cut"))
     assert rest == same and "Writer" in rest[0] and all(torch.equal(weights[key], again[key]) for key in weights)
     assert [row["step"] for row in run.rows()] == [0, 1, 2, 3, 4]
@@ -243,23 +243,26 @@ def test_any_label_is_right_and_the_query_about_a_blank_node_runs(stage, minilm,
 def test_ck25s_gold_queries_give_their_stored_answers(data):
     graph, folder = open_graph(data / "ck25" / "prod-inst.ttl"), data / "ck25"
     queries = {
-        own["id"]: own["query"]["sparql"] for own in yaml.safe_load((folder / "questions.yml").read_text())["questions"]
+        entry["id"]: entry["query"]["sparql"]
+        for entry in yaml.safe_load((folder / "questions.yml").read_text())["questions"]
     }
     found = {key: run_query(graph, text, 60, 100_000).rows for key, text in queries.items()}
     stored = [json.loads(line) for line in (folder / "answers_derived.jsonl").read_text().splitlines()]
     differing = []
-    for own in stored:
-        ours = [[row.get(name) for name in own.get("vars") or ["ask"]] for row in found[own["id"]]]
-        if sorted(map(repr, ours)) != sorted(map(repr, own.get("rows") or [[str(own.get("boolean")).lower()]])):
-            differing.append((own, ours[:3]))
+    for entry in stored:
+        ours = [[row.get(name) for name in entry.get("vars") or ["ask"]] for row in found[entry["id"]]]
+        if sorted(map(repr, ours)) != sorted(map(repr, entry.get("rows") or [[str(entry.get("boolean")).lower()]])):
+            differing.append((entry, ours[:3]))
     assert len(stored) == 48 and not differing
 
 
 def test_the_search_finds_metaqas_paths_from_answers(data):
     searcher = Searcher(open_graph(data / "metaqa" / "kb.txt"), Config(kg={"tools": []}))
     for hops in 1, 2, 3:
-        found = [searcher.programs(own) for own in read_questions(str(data / "metaqa" / f"{hops}hop_dev.tsv"))[:40]]
-        assert sum(any(len(path) == hops for path in own) for own in found) >= 38
+        found = [
+            searcher.programs(question) for question in read_questions(str(data / "metaqa" / f"{hops}hop_dev.tsv"))[:40]
+        ]
+        assert sum(any(len(path) == hops for path in programs) for programs in found) >= 38
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")

@@ -44,18 +44,18 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as own:
-        own.seen, own.answer = [], winning
-        own.words = [
-            *("sampler=openai", f"endpoint.url=http://127.0.0.1:{own.server_port}/v1", "model_path=big:8b"),
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+        running.seen, running.answer = [], winning
+        running.words = [
+            *("sampler=openai", f"endpoint.url=http://127.0.0.1:{running.server_port}/v1", "model_path=big:8b"),
             *("method=replay", "agent_proxy={reply_mode:auto,turn_notes:false}", "tasks=[Colours,Animals]"),
             *("es_manager.train={env_groups:2,group_size:2}", "steps_per_task=2", "test_freq=0", "trainer.logger=[]"),
             *(f"es_manager.{split}={{env_groups:4,group_size:1}}" for split in ("val", "test")),
             "endpoint.concurrency=3",
         ]
-        threading.Thread(target=own.serve_forever, args=[0.01], daemon=True).start()
-        yield own
-        own.shutdown()
+        threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
+        yield running
+        running.shutdown()
 
 
 @pytest.fixture

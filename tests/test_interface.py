@@ -23,11 +23,17 @@ PINNED = Path(__file__).with_name("interface.txt")
 
 
 def signature(function):
-    def bare(own):
-        default = inspect.Parameter.empty if own.default is own.empty else ... if callable(own.default) else own.default
-        return own.replace(annotation=own.empty, default=default)
+    def bare(parameter):
+        default = (
+            inspect.Parameter.empty
+            if parameter.default is parameter.empty
+            else ...
+            if callable(parameter.default)
+            else parameter.default
+        )
+        return parameter.replace(annotation=parameter.empty, default=default)
 
-    return str(inspect.Signature([bare(own) for own in inspect.signature(function).parameters.values()]))
+    return str(inspect.Signature([bare(parameter) for parameter in inspect.signature(function).parameters.values()]))
 
 
 def members(cls, names=None):
@@ -38,10 +44,10 @@ def members(cls, names=None):
 
 def python():
     for name in clagent.__all__:
-        own = getattr(clagent, name)
-        yield f"clagent.{name}{'' if inspect.isclass(own) else signature(own)}"
-        if inspect.isclass(own) and not issubclass(own, BaseModel):
-            yield from members(own)
+        exported = getattr(clagent, name)
+        yield f"clagent.{name}{'' if inspect.isclass(exported) else signature(exported)}"
+        if inspect.isclass(exported) and not issubclass(exported, BaseModel):
+            yield from members(exported)
     yield from members(GraphAgent, ["ask", "forget", "close"])
     yield from members(Answer, ["plot"])
     yield from (f"Answer.{name}" for name in ("values", "queries", "triples") if name in Answer.__annotations__)
@@ -49,13 +55,20 @@ def python():
 
 def commands(parser, words="clagent"):
     yield " ".join(
-        [words, *(own.dest.upper() for own in parser._actions if not own.option_strings and not own.choices)]
+        [
+            words,
+            *(
+                argument.dest.upper()
+                for argument in parser._actions
+                if not argument.option_strings and not argument.choices
+            ),
+        ]
     )
     for action in parser._actions:
         yield from (f"{words} {flag}" for flag in action.option_strings if flag not in ("-h", "--help"))
         if isinstance(action, argparse._SubParsersAction):
-            for name, own in action.choices.items():
-                yield from commands(own, f"{words} {name}")
+            for name, subparser in action.choices.items():
+                yield from commands(subparser, f"{words} {name}")
 
 
 def keys(schema, prefix=""):
@@ -77,8 +90,8 @@ def registered():
 
 
 def interface():
-    own = [*python(), *commands(_parser()), *keys(Config), *keys(CustomEnv, "custom_envs.TAG."), *registered()]
-    return "".join(f"{line}\n" for line in sorted(own))
+    lines = [*python(), *commands(_parser()), *keys(Config), *keys(CustomEnv, "custom_envs.TAG."), *registered()]
+    return "".join(f"{line}\n" for line in sorted(lines))
 
 
 def test_the_public_interface_is_the_pinned_one():

@@ -43,8 +43,8 @@ def library(minilm, tmp_path_factory):
     with chdir(tmp_path_factory.mktemp("library")), mock.patch.object(clagent.Run, "plot"):
         Path("library.tsv").write_text("\n".join(triples))
         Path("moved.tsv").write_text("\n".join(triples).replace("author", "penned by"))
-        for name, own in ("asked", rows), ("few", rows[:9]):
-            Path(f"{name}.json").write_text(json.dumps([{"question": text, "answer": gold} for text, gold in own]))
+        for name, subset in ("asked", rows), ("few", rows[:9]):
+            Path(f"{name}.json").write_text(json.dumps([{"question": text, "answer": gold} for text, gold in subset]))
         yield
 
 
@@ -132,11 +132,11 @@ EFFECTS = {
     "kg.questions": ("[few.json]", dealt(lambda parts: sum(map(len, parts.values()))), (36, 9)),
     "kg.test_questions": (
         "[few.json]",
-        dealt(lambda parts: {own.group for own in parts["test"]}),
+        dealt(lambda parts: {question.group for question in parts["test"]}),
         ({"asked"}, {"few"}),
     ),
     "kg.test_limit": (2, questions_tested, lambda old, new: old > new == 2),
-    "kg.held_out_wordings": (0.5, dealt(lambda parts: len({own.text[:3] for own in parts["train"]})), gt),
+    "kg.held_out_wordings": (0.5, dealt(lambda parts: len({question.text[:3] for question in parts["train"]})), gt),
     "kg.max_hops": (1, programs(BORN), ([("author", "born in")], [])),
     "kg.tools": ("[]", programs(LONGER), ([("pages", "@calculate {v} + {n}")], [])),
     "kg.conversation": ("false", sees_its_actions, (True, False)),

@@ -183,8 +183,8 @@ def test_embedders(mem0, config):
         memory.read([["A red door."]])
         assert len(base64.b64decode(memory.state_dict()["mem0"][-1]["vector"])) == 12 * 4
     Path("graph.tsv").write_text("door\tis\tred")
-    own = config(f"kg.embedder={os.path.abspath('narrow')}", f"kg.graph={os.path.abspath('graph.tsv')}")
-    with closing(GraphAgent(own, [("is",)])) as agent:
+    settings = config(f"kg.embedder={os.path.abspath('narrow')}", f"kg.graph={os.path.abspath('graph.tsv')}")
+    with closing(GraphAgent(settings, [("is",)])) as agent:
         assert agent.parts.planner.vectors(["What is X?"]).shape == (1, 12)
 
 
@@ -217,8 +217,10 @@ def test_a_page_is_opened_in_the_browser_that_is_named(tmp_path):
     launcher.chmod(0o755)
     page = "<p>Sky: <b></b><script>document.querySelector('b').innerText = location.search</script>"
     with serving(lambda request: (200, {"Content-Type": "text/html"}, page)) as server:
-        own = Config(kg={"pages": {"sky": server.url + "/?{query}#b"}}, tools={"browser": str(launcher), "timeout": 60})
-        assert graph_tools(own)["sky"]("grey") == "?grey"
+        settings = Config(
+            kg={"pages": {"sky": server.url + "/?{query}#b"}}, tools={"browser": str(launcher), "timeout": 60}
+        )
+        assert graph_tools(settings)["sky"]("grey") == "?grey"
     assert (tmp_path / "launcher.ran").exists()
 
 
@@ -278,10 +280,12 @@ def test_the_judge_has_a_server_of_its_own(answer):
 
 @pytest.mark.parametrize("cap", [1.5, 2.5])
 def test_importance_cap(config, cap):
-    policy = load_policy(own := config("sampler=vllm", f"actor_rollout_ref.actor.importance_cap={cap}"))
+    policy = load_policy(settings := config("sampler=vllm", f"actor_rollout_ref.actor.importance_cap={cap}"))
     (sample,) = LocalSampler(policy, 1).sample([Request((11, 12), max_tokens=2)])
     unlikely = replace(sample, logprobs=tuple(logprob - 3 for logprob in sample.logprobs))
-    metrics = LocalLearner(policy, own).update([[TrainingExample(unlikely, torch.ones(len(sample.decisions)).numpy())]])
+    metrics = LocalLearner(policy, settings).update(
+        [[TrainingExample(unlikely, torch.ones(len(sample.decisions)).numpy())]]
+    )
     assert (metrics["rollout/importance_weight"], metrics["actor/pg_loss"]) == pytest.approx((cap, -cap))
 
 
@@ -290,7 +294,7 @@ def engine(config, monkeypatch):
     """Starts `sampler=vllm` on a stand-in that seems to have a GPU, and gives the stand-in."""
 
     def start(*words):
-        policy, library = load_policy(own := config("sampler=vllm", *words)), mock.MagicMock()
+        policy, library = load_policy(settings := config("sampler=vllm", *words)), mock.MagicMock()
         library.LLM.return_value.llm_engine.model_config.max_model_len = 2048
         for name in "vllm", "vllm.lora.request":
             monkeypatch.setitem(sys.modules, name, library)
@@ -298,7 +302,7 @@ def engine(config, monkeypatch):
             mock.patch.multiple(torch.cuda, is_available=lambda: True, is_bf16_supported=lambda **_: True),
             mock.patch.object(vllm, "_check_probabilities"),
         ):
-            back_ends = start_back_ends(policy, own, make_method(own.continual_learning.method), False)[2]
+            back_ends = start_back_ends(policy, settings, make_method(settings.continual_learning.method), False)[2]
         back_ends.close()
         return library
 
@@ -320,11 +324,11 @@ def test_vllm_adapter_dir(engine, tmp_path):
 
 @pytest.fixture
 def ray(monkeypatch):
-    own = mock.MagicMock()
-    own.is_initialized.return_value = False
-    own.cluster_resources.return_value = own.available_resources.return_value = {"CPU": 2}
-    monkeypatch.setitem(sys.modules, "ray", own)
-    return own
+    fake_ray = mock.MagicMock()
+    fake_ray.is_initialized.return_value = False
+    fake_ray.cluster_resources.return_value = fake_ray.available_resources.return_value = {"CPU": 2}
+    monkeypatch.setitem(sys.modules, "ray", fake_ray)
+    return fake_ray
 
 
 @pytest.mark.parametrize(("address", "joined"), [("null", "local"), ("auto", "auto")])
@@ -348,6 +352,6 @@ def test_ray_timeout(config, ray, monkeypatch):
 
     ray.wait.side_effect = wait
     monkeypatch.setattr(remote, "RayTrainGroup", Silent)
-    own = config("learner=fsdp", "ray.timeout=0.3")
-    with pytest.raises(clagent.RunError, match=r"did not answer in 0\.3 s"), remote.start_workers(own):
+    settings = config("learner=fsdp", "ray.timeout=0.3")
+    with pytest.raises(clagent.RunError, match=r"did not answer in 0\.3 s"), remote.start_workers(settings):
         pass

@@ -75,8 +75,8 @@ class Trial:
         return [turn for episode in self.episodes() for turn in episode["turns"]]
 
     def validation(self):
-        with closing(agent.Agent(self.plan)) as own:
-            return own.score("Colours", "val").episodes
+        with closing(agent.Agent(self.plan)) as built:
+            return built.score("Colours", "val").episodes
 
 
 def metric(name, step=1):
@@ -109,7 +109,9 @@ def adam_steps(role):
 
 
 def norm(side):
-    return lambda trial: sum(float(torch.tensor(own).norm()) for key, own in weights(trial).items() if side in key)
+    return lambda trial: sum(
+        float(torch.tensor(weight).norm()) for key, weight in weights(trial).items() if side in key
+    )
 
 
 def basis_size(trial):
@@ -117,7 +119,7 @@ def basis_size(trial):
 
 
 def ranks(trial):
-    return sorted({(key.split(".")[-1], len(own)) for key, own in weights(trial).items() if "lora_A" in key})
+    return sorted({(key.split(".")[-1], len(weight)) for key, weight in weights(trial).items() if "lora_A" in key})
 
 
 def adapted(place):
@@ -137,8 +139,8 @@ def rates(trial):
 
 
 def cache_tokens(trial):
-    with closing(agent.Agent(trial.plan)) as own:
-        return own._sampler.cache.capacity
+    with closing(agent.Agent(trial.plan)) as built:
+        return built._sampler.cache.capacity
 
 
 def examples(trial):

@@ -60,8 +60,8 @@ def test_puzzle24_needs_the_puzzles_own_numbers():
     env = make_env("ReasoningGym", name="puzzle24")
     for seed in range(20):
         env.reset(seed)
-        own = sorted(filter(str.isdigit, env.solve()[0])) == list("1146")
-        assert answer(env, "4*6*1*1", seed) == (own, own)
+        expected = sorted(filter(str.isdigit, env.solve()[0])) == list("1146")
+        assert answer(env, "4*6*1*1", seed) == (expected, expected)
         assert answer(env, f"({env.solve()[0]})", seed) == (1, True)
 
 

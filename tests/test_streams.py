@@ -72,7 +72,9 @@ def needed(files):
 
 def overrides(settings):
     return [
-        f"custom_envs.{tag}.env_config.{key}={value}" for tag, own in settings.items() for key, value in own.items()
+        f"custom_envs.{tag}.env_config.{key}={value}"
+        for tag, values in settings.items()
+        for key, value in values.items()
     ]
 
 

@@ -37,8 +37,8 @@ def site(request):
 
 @pytest.fixture
 def server():
-    with serving(site) as own:
-        yield own
+    with serving(site) as running:
+        yield running
 
 
 def tool(name, **settings):

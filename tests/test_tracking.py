@@ -66,7 +66,7 @@ def test_wandb_gets_each_row_once_under_the_name_of_its_stage(resumed):
         for items in (record.history.item for record in found if record.HasField("history")):
             row = {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
             rows.setdefault(run.display_name.removeprefix(run.run_group), []).append(row)
-    steps = {name: [row["_step"] for row in own] for name, own in rows.items()}
+    steps = {name: [row["_step"] for row in logged] for name, logged in rows.items()}
     assert steps == {"_colours": [0, 1, 2], "_animals": [3, 4]} and len(ids) == 2
     for key in "actor/loss", "val-env/Colours/success", "timing_s/step", "perf/tokens_per_second":
         assert rows["_animals"][-1][key] == resumed.rows()[-1][key]

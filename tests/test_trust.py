@@ -31,9 +31,11 @@ def theirs(request, unfinished, tmp_path, monkeypatch):
     (folder / "lean").chmod(0o755)
     (folder / f"{tmp_path.name}.py").write_text(f"open({str(ran)!r}, 'w').close()")
     monkeypatch.syspath_prepend(folder)  # as in a notebook that is opened there
-    own = {"Lean": {"lean": str(folder / "lean")}, "Gymnasium": {"id": f"{tmp_path.name}:Game-v0"}}[request.param]
+    env_config = {"Lean": {"lean": str(folder / "lean")}, "Gymnasium": {"id": f"{tmp_path.name}:Game-v0"}}[
+        request.param
+    ]
     config = yaml.safe_load((folder / "config.yaml").read_text())
-    config |= {"eval_tasks": [request.param], "custom_envs": {request.param: {"env_config": own}}}
+    config |= {"eval_tasks": [request.param], "custom_envs": {request.param: {"env_config": env_config}}}
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     return folder, ran
 

@@ -76,13 +76,13 @@ def server(model, tmp_path_factory):
         kill(process)
 
 
-def assert_matches(own):
+def assert_matches(trained):
     """vLLM's log-probabilities are the learner's. Returns those of one fixed choice."""
-    policy = own.learner.policy
+    policy = trained.learner.policy
     prompt = policy.chat.prompt((("user", "Move."),))
     moves = action_trie(policy.chat, ("Go", "Go left", "Go left twice", "Up"), per_turn=2)
     kinds = [(0.5, moves), (2.5, moves), (0, moves), (0.5, None), (1, None), (0, None)]
-    samples = own._sampler.sample([Request(prompt, n, t, 5, choices=c) for n in range(4) for t, c in kinds])
+    samples = trained._sampler.sample([Request(prompt, n, t, 5, choices=c) for n in range(4) for t, c in kinds])
     assert max(len(sample.decisions) for sample in samples if sample.allowed[0]) > 2
     with torch.no_grad():
         expected = forward(policy, samples).logprobs_and_entropy()[0]
@@ -98,19 +98,19 @@ def test_log_probabilities_match_through_updates_a_task_switch_and_a_resume(
     alone = ["sampler=vllm", f"model_path={model}", "vllm.gpu_memory_utilization=0.1"]
     words = request.getfixturevalue("server").words if where == "server" else alone
     config = load_config(blank, [*small, *words, "method=olora", "tasks=[Colours,Animals]"])
-    with closing(agent.Agent(make_plan(config))) as own:
-        seen = [assert_matches(own)]
+    with closing(agent.Agent(make_plan(config))) as trained:
+        seen = [assert_matches(trained)]
         for index, tag in enumerate(config.tasks):
-            own.plan.method.on_task_start(index, tag)
-            own.start_task()
-            assert assert_matches(own) == pytest.approx(seen[-1], abs=2e-3)
-            metrics = loop.take_step(own, tag, index + 1)[1]
+            trained.plan.method.on_task_start(index, tag)
+            trained.start_task()
+            assert assert_matches(trained) == pytest.approx(seen[-1], abs=2e-3)
+            metrics = loop.take_step(trained, tag, index + 1)[1]
             assert metrics["rollout/logprob_gap"] < 2e-3
-            seen.append(assert_matches(own))
+            seen.append(assert_matches(trained))
             assert abs(seen[-1] - seen[-2]) > 0.02  # so a stale adapter or cache would show
-        with own.learner.policy.adapters.only([]):
-            assert assert_matches(own) == pytest.approx(seen[0], abs=2e-3)
-        own.save(tmp_path / "saved", {"step": 2})
+        with trained.learner.policy.adapters.only([]):
+            assert assert_matches(trained) == pytest.approx(seen[0], abs=2e-3)
+        trained.save(tmp_path / "saved", {"step": 2})
     with closing(agent.Agent(make_plan(config))) as resumed:
         resumed.restore(tmp_path / "saved")
         assert assert_matches(resumed) == pytest.approx(seen[-1], abs=2e-3)
@@ -204,26 +204,26 @@ def test_a_strands_agent_learns_from_the_gateways_traces(server, gateway, blank,
     ]
     config = load_config(blank, [*small, *server.words, *words, f"endpoint.gateway={gateway}"])
     with (
-        closing(agent.Agent(make_plan(config))) as own,
+        closing(agent.Agent(make_plan(config))) as trained,
         closing(Client(Endpoint(url=gateway), "VLLM_API_KEY")) as client,
     ):
         for step in 1, 2:  # the second needs the new adapter behind the gateway
-            metrics = loop.take_step(own, "Talk", step)[1]
+            metrics = loop.take_step(trained, "Talk", step)[1]
             assert metrics["rollout/logprob_gap"] < 2e-3 and metrics["actor/grad_norm"] > 0
         assert len(client.ask("/sessions", None, list)) == 2 * 16
 
         # Strands' own client leaves a trace that is as good.
         address = {"base_url": f"{gateway}/sessions/own/v1", "api_key": "none"}
         limits = {"max_tokens": 6, "temperature": 1.0, "extra_body": {"tools": None}}  # vLLM refuses an empty list
-        model = OpenAIModel(client_args=address, model_id=own._sampler.current().model, params=limits)
+        model = OpenAIModel(client_args=address, model_id=trained._sampler.current().model, params=limits)
 
         async def talk():
             return [event async for event in model.stream([{"role": "user", "content": [{"text": "Hello."}]}])]
 
         asyncio.run(talk())
-        sample = last_sample(client, "own", own.learner.policy.adapters.version)
+        sample = last_sample(client, "own", trained.learner.policy.adapters.version)
         with torch.no_grad():
-            expected = forward(own.learner.policy, [sample]).logprobs_and_entropy()[0]
+            expected = forward(trained.learner.policy, [sample]).logprobs_and_entropy()[0]
         torch.testing.assert_close(torch.tensor(sample.logprobs), expected, atol=2e-3, rtol=0)
 
 

@@ -96,14 +96,16 @@ def replayed(config, batches, weight=0.05, **settings):
     """For each batch, the change of the weights and the metrics. The second task begins at the third."""
     method = config.continual_learning.method.model_copy(update={"lambda_ortho": weight})
     stream, steps = config.continual_learning.model_copy(update={"method": method}), []
-    with closing(agent.Agent(make_plan(config.model_copy(update={"continual_learning": stream, **settings})))) as own:
+    with closing(
+        agent.Agent(make_plan(config.model_copy(update={"continual_learning": stream, **settings})))
+    ) as trained:
         for number, batch in enumerate(batches):
             if number % 2 == 0:
-                own.plan.method.on_task_start(number // 2, "")
-                own.start_task()
-            weights = own.learner.policy.adapters.weights()
+                trained.plan.method.on_task_start(number // 2, "")
+                trained.start_task()
+            weights = trained.learner.policy.adapters.weights()
             before = {key: tensor.detach().clone() for key, tensor in weights.items()}
-            metrics = own.learner.update(batch)
+            metrics = trained.learner.update(batch)
             steps.append(({key: weights[key].detach() - before[key] for key in weights}, metrics))
     return steps
 
