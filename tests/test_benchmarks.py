@@ -413,7 +413,7 @@ def test_a_registered_agent_answers_with_a_trained_checkpoint(train, tmp_path):
 
     @clagent.register_agent("Curious")
     def curious(model):
-        asked.append(model.speaker.speaker.speaker._sampler.policy.adapters.trainable())
+        asked.append(model.completer.completer.completer._sampler.policy.adapters.trainable())
         return clagent.build_agent(model)
 
     words = [f"benchmark={{path:'{gaia(tmp_path)}',levels:[2,3],agent:Curious,checkpoint:'{trained.folder}'}}"]
