@@ -122,7 +122,7 @@ def _finished(run: Run) -> FinishedRun:
     is_branch = bool(config.continual_learning.resume_checkpoint)
     return FinishedRun(run.folder, seed, settings, results, rows, last, is_branch, kind)
 
-
+# %% ../../nbs/report/load.ipynb #634e1162
 def find_runs(folders: Sequence[str | Path]) -> tuple[list[FinishedRun], list[str]]:
     "The finished runs in or under `folders`, and a note on each unfinished one."
     runs = dict[Path, Run]()
