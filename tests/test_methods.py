@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import clagent
+from clagent.config.plugins import PLUGIN_PREFIX, load_plugins
 from clagent.policy.frozen_trunk import Trunk
 from clagent.policy.model import Policy
 
@@ -153,6 +154,15 @@ def test_a_method_in_a_notebook_works_in_a_sweep(cli, blank, small, tmp_path):
     done = cli("sweep", blank, *small, *words, "--out", "out", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert clagent.load_run(tmp_path / "out" / "run").rows()[-1]["cl/decay_loss"] > 0
+
+
+def test_an_environment_in_a_notebook_can_be_checked(toys, tmp_path):
+    source = "import clagent\nfrom clagent.envs.bandit import MiniBandit\n@clagent.register_env('Mine')\n"
+    cells = [nbformat.v4.new_code_cell(source + "class Mine(MiniBandit): ...")]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "mine.ipynb")
+    load_plugins([str(tmp_path / "mine.ipynb")])
+    assert type(clagent.make_env("Mine")).__module__.startswith(PLUGIN_PREFIX)
+    clagent.check_env("Mine")  # in a second process too, which has to load the notebook
 
 
 @pytest.mark.parametrize("preset", ["continual_learning", "continual_learning_olora", "mix_training"])

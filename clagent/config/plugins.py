@@ -81,7 +81,7 @@ def load_plugins(paths: Iterable[str]) -> None:
         spec = importlib.util.spec_from_file_location(name, path)
         parts: dict[str, Any] = {"": path.read_bytes()}  # by where each stands in the file
         if path.suffix == ".ipynb":
-            spec = importlib.machinery.ModuleSpec(name, None)
+            spec = importlib.machinery.ModuleSpec(name, None, origin=str(path))
             parts = {}
             for number, source, cell in plugin_cells(path):
                 parts[f" of cell {number}"] = cell

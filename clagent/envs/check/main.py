@@ -167,7 +167,8 @@ def _repeats_elsewhere(make: _Make, recipe: _Recipe) -> None:
     import cloudpickle
 
     expected = traces(make())
-    plugins = [str(module.__file__) for name, module in sys.modules.items() if name.startswith(PLUGIN_PREFIX)]
+    specs = (module.__spec__ for name, module in sys.modules.items() if name.startswith(PLUGIN_PREFIX))
+    plugins = [str(spec.origin) for spec in specs if spec]
     command = [sys.executable, "-P", "-c", "from clagent.envs.check.main import _replay; _replay()"]
     command += filter(os.path.isfile, plugins)
     hash_seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
