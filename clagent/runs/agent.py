@@ -191,7 +191,8 @@ class Agent(BaseAgent):
         return not (stopped or ANSWER_END in turn.reply.rpartition(STATE_END)[2])
 
     def score(self, tag: str, split: Literal["val", "test"]) -> Score:
-        score = super().score(tag, split)
+        with self.learner.policy.adapters.only(self.plan.method.adapters_for(tag)):
+            score = super().score(tag, split)
         for episode in score.episodes:
             if any(map(self._is_cut_short, episode.turns)):
                 episode.metrics["cut_short"] = 1.0
@@ -240,10 +241,6 @@ class Agent(BaseAgent):
     def general_ability(self) -> dict[str, float]:
         tokens = self.plan.config.trainer.general_tokens
         return general_ability(self.learner.policy, self.plan.general_text, tokens) if tokens else {}
-
-    def score(self, tag: str, split: Literal["val", "test"]) -> Score:
-        with self.learner.policy.adapters.only(self.plan.method.adapters_for(tag)):
-            return super().score(tag, split)
 
     def export(self, folder: Path, task: str | None = None) -> None:
         "Write, as one PEFT adapter, those that the method uses for `task`."
