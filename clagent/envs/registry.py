@@ -70,17 +70,17 @@ def _keywords(cls: type[Env], settings: Mapping[str, Any], tag: str) -> dict[str
 
 def constructor(cls: type[Env], settings: Mapping[str, Any], tag: str) -> Callable[[], Env]:
     "A function that makes `cls` with `settings`."
-    first, *others = list(inspect.signature(cls).parameters.values()) or [None]
-    if first is None:
+    if not (parameters := inspect.signature(cls).parameters):
         if settings:
             raise InputError(f"{tag} takes no settings, and was given {', '.join(settings)}.")
         return cls
+    first, *others = parameters.values()
     annotation = typing.get_type_hints(cls.__init__).get(first.name, Any)
     for schema in annotation, *typing.get_args(annotation):
         if dataclasses.is_dataclass(schema) or _is_model(schema):
             return partial(cls, checked(typing.cast(type, schema), settings, tag))
     plain = not isinstance(annotation, type) or annotation.__module__ in ("builtins", "typing", "collections.abc")
-    names = [other.name for other in others if other and other.kind not in (other.VAR_POSITIONAL, other.VAR_KEYWORD)]
+    names = [other.name for other in others if other.kind not in (other.VAR_POSITIONAL, other.VAR_KEYWORD)]
     if (plain or first.name in settings) and _takes_keywords(first, annotation, settings, alone=not names):
         return partial(cls, **_keywords(cls, settings, tag))
     if plain:
