@@ -290,6 +290,7 @@ def engine(config, monkeypatch):
 
     def start(*words):
         policy, library = load_policy(own := config("sampler=vllm", *words)), mock.MagicMock()
+        library.LLM.return_value.llm_engine.model_config.max_model_len = 2048
         for name in "vllm", "vllm.lora.request":
             monkeypatch.setitem(sys.modules, name, library)
         with (

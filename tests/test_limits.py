@@ -270,4 +270,4 @@ def test_a_damaged_note_of_what_wandb_has(folder, monkeypatch, text):
     (folder / "wandb").mkdir()
     (folder / "wandb/sent.json").write_text(text)
     with pytest.raises(clagent.InputError, match=r"sent\.json"):
-        clagent.resume(folder)
+        clagent.resume(folder, overrides=["trust=true"])
