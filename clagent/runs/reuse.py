@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..core.config import Config
-from ..core.errors import ClagentWarning, InputError, RunError, printable, unknown
+from ..core.errors import InputError, RunError, printable, unknown
 from ..core.redaction import dotted
 from ..core.registry import load_plugins
 from ..core.schema import checked
