@@ -101,9 +101,9 @@ class Troubled(METHODS["olora"]):
                 self._trouble("penalty")
         return super().penalty()
 
-    def get_cl_loss_config(self):  # asked for when a checkpoint has its tensors, and no metadata yet
+    def state_dict(self):  # asked for when a checkpoint has its adapter, and no metadata yet
         self._trouble("save")
-        return super().get_cl_loss_config()
+        return super().state_dict()
 
     def _trouble(self, place):
         if os.environ.get("TROUBLE") == f"fail at {place}":

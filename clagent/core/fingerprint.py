@@ -9,6 +9,7 @@ __all__ = ['nested_code', 'fingerprint']
 import ast
 import dataclasses
 import hashlib
+import inspect
 import linecache
 import os
 import re
@@ -48,8 +49,9 @@ def _is_users_module(name: str) -> bool:
 
 def _is_users_class(cls: type) -> bool:
     "A class that a library makes on request, and does not itself hold, is the user's too."
-    made = isinstance(vars(cls).get("__init__"), FunctionType) and "." not in cls.__qualname__
-    return _is_users_module(cls.__module__) or (made and not hasattr(sys.modules[cls.__module__], cls.__name__))
+    in_python = isinstance(inspect.getattr_static(cls, "__init__"), FunctionType) and "." not in cls.__qualname__
+    held = getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls
+    return _is_users_module(cls.__module__) or (in_python and not held)
 
 # %% ../../nbs/core/fingerprint.ipynb #273cc3ad
 def nested_code(code: CodeType) -> Iterator[CodeType]:

@@ -52,7 +52,7 @@ def _csv(rows: Sequence[Mapping[str, Any]]) -> str:
 
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     names = list(dict.fromkeys(name for row in rows for name in row))
-    writer.writerows([map(cell, names), *((cell(row.get(name)) for name in names) for row in rows)])
+    writer.writerows([map(cell, names), *([cell(row.get(name)) for name in names] for row in rows)])
     return text.getvalue()
 
 # %% ../../nbs/report/write.ipynb #e2bc25f0
