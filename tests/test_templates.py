@@ -38,8 +38,9 @@ def second_turn(name, free, **settings):
     """The prompt and the reply of a second turn, from the first observation on."""
     chat, task = chat_with(name), Task("SearchQA" if free else "MiniFrozenLake")
     player = ModelPlayer(None, chat, Config(**settings), free, 1.0)
+    stored = "" if settings.get("memory") == "mem1" else "THOUGHT"  # a stored thought would be MEM1's state
     with mock.patch.object(type(task.make()), "notes", lambda self: "STATE"):
-        teacher = Teacher(player, lambda game: Demonstration([["search[x]" if free else "Up"]], "THOUGHT"))
+        teacher = Teacher(player, lambda game: Demonstration([["search[x]" if free else "Up"]], stored))
         first, second, *_ = next(e.turns for e in rollout(teacher, task, range(5), 1, 0) if len(e.turns) > 1)
     return chat.decode(second.sample.prompt + second.sample.tokens).partition(first.observation)[2]
 
