@@ -57,7 +57,7 @@ def server(model, tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     options = f"""--model {model} --host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --max-model-len 512
-        --enable-lora --max-lora-rank {RANK} --logprobs-mode processed_logprobs
+        --enable-lora --max-lora-rank {RANK} --logprobs-mode processed_logprobs --no-enable-chunked-prefill
         --kv-cache-memory-bytes {64 << 20} --gpu-memory-utilization 0.1"""
     variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     variables |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "GLOO_SOCKET_IFNAME": "lo"}
@@ -99,6 +99,8 @@ def test_log_probabilities_match_through_updates_a_task_switch_and_a_resume(
     words = request.getfixturevalue("server").words if where == "server" else alone
     config = load_config(blank, [*small, *words, "method=olora", "tasks=[Colours,Animals]"])
     with closing(agent.Agent(make_plan(config))) as trained:
+        long = [Request((5 + n,) * 450, n, 1.0, 2) for n in range(16)]  # more than vLLM takes in one pass
+        assert all(sample.tokens for sample in trained._sampler.sample(long))
         seen = [assert_matches(trained)]
         for index, tag in enumerate(config.tasks):
             trained.plan.method.on_task_start(index, tag)

@@ -125,6 +125,7 @@ def _options(config: Config, model: Any, rank: int) -> dict[str, Any]:
         "gpu_memory_utilization": config.vllm.gpu_memory_utilization,
         "kv_cache_memory_bytes": megabytes and megabytes << 20,
         "enforce_eager": config.vllm.enforce_eager or on_cpu,
+        "enable_chunked_prefill": False if on_cpu else None,  # there, a seeded prompt that is split ends the engine
         "enable_prefix_caching": True,
         "enable_lora": True,
         "max_lora_rank": rank,
