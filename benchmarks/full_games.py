@@ -22,7 +22,7 @@ RUNS = {
     **{f"{method}_{seed}": [f"method={method}", f"seed={seed}"] for seed in (0, 1) for method in ("baseline", "olora")},
     "mix_0": ["method=mix"],
     "replay_0": ["method=replay"],
-    "reward_after_0": [*SOKOBAN, "objective=sft+rl", "sft.steps=50", "steps_per_task=60"],
+    "reward_after_0": [*SOKOBAN, "objective=sft+rl", "sft.steps=40", "steps_per_task=50"],
     "reward_alone_0": [*SOKOBAN, "objective=rl", "agent_proxy.thought_tokens=0", "steps_per_task=50"],
 }
 RAGEN = ["agent_proxy={max_actions_per_turn:2,max_turn:5}", "actor_rollout_ref.rollout.val_kwargs.temperature=0.5"]

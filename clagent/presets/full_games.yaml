@@ -21,7 +21,7 @@ actor_rollout_ref:
     kv_cache_mb: 896
     val_kwargs: {temperature: 0}
 continual_learning:
-  steps_per_task: {Bandit: 30, CoordSokoban: 50, CoordFrozenLake: 30}
+  steps_per_task: {Bandit: 30, CoordSokoban: 40, CoordFrozenLake: 20}
   reset_optimizer: true
 experience_replay: {context: current}
 trainer: {test_freq: 0, val_tasks: current, val_before_train: false}
