@@ -67,7 +67,7 @@ def _kg_train(args: argparse.Namespace) -> None:
     args.words = [*_preset_first(args.words, "graph"), "kg.train=true"]
     _run(args)
 
-
+# %% ../../nbs/cli/main.ipynb #7b42d6f1
 def _resume(args: argparse.Namespace) -> None:
     from clagent.api.run import apply_resume_overrides
     from clagent.runs.folder import RunFolder
