@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from clagent.config.schema import Settings  # noqa: F401
     from clagent.continual.base import BaseCLMethod, register_cl_method  # noqa: F401
     from clagent.core.errors import ClagentWarning, InputError, RunError  # noqa: F401
+    from clagent.core.records import Episode, Opening, Sample, Turn  # noqa: F401
     from clagent.envs.base import Env  # noqa: F401
     from clagent.envs.check.main import check_env  # noqa: F401
     from clagent.envs.registry import make_env, register_env  # noqa: F401
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from clagent.runs.episodes import show_episodes  # noqa: F401
     from clagent.runs.run import Run, load_run  # noqa: F401
     from clagent.stream.load import evaluate  # noqa: F401
+    from clagent.stream.router_export import load_router  # noqa: F401
     from clagent.stream.strands_model import strands_model  # noqa: F401
     from clagent.tools.registry import ToolError, register_tool  # noqa: F401
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from .messages import as_conversation, as_events
 from ..config.training import Config
+from ..continual.routing import RoutedCompleter
 from ..core.errors import ContextFull, RunError
 from ..core.optional import require
 from ..core.records import Completer, Conversation, Message, TextReply, Turn
@@ -78,13 +79,17 @@ class StrandsModel(TextModel):
         self.remembers = False  # whether an agent that is built on it gives each exchange to the memory
 
     async def reply(self, conversation: Conversation) -> TextReply:
-        return await asyncio.to_thread(self._reply, replace(conversation, past=[*self._past, *conversation.past]))
+        return await asyncio.to_thread(self._reply, conversation)
 
     def _reply(self, conversation: Conversation) -> TextReply:
+        complete = self.completer
+        if isinstance(complete, RoutedCompleter):
+            complete = complete.for_opening(conversation.opening)
+        conversation = replace(conversation, past=[*self._past, *conversation.past])
         seed = derive_seed(self.seed, len(conversation.past))
         state_tokens = self.memory.state_tokens
         prompts = self.memory.prompts(conversation)
-        return trim_to_fit(prompts, lambda messages: self.completer(messages, seed, state_tokens=state_tokens), self)
+        return trim_to_fit(prompts, lambda messages: complete(messages, seed, state_tokens=state_tokens), self)
 
 # %% ../../nbs/agents/model.ipynb #32081ea2
 def completer_of(model: Model) -> Completer:

@@ -12,7 +12,7 @@ from .checks import peak_rank
 from .vllm import VllmSampler
 from .vllm_engines import InProcess, Server
 from ..config.training import Config
-from ..continual.base import BaseCLMethod
+from ..continual.base import BaseCLMethod, step_hooks
 from ..core.records import Sampler
 from ..policy.model import Policy
 from ..policy.sampler import LocalSampler
@@ -34,7 +34,7 @@ def start_back_ends(
         if config.learner == "local":
             megabytes = config.actor_rollout_ref.rollout.kv_cache_mb
             sampler = sampler or LocalSampler(policy, megabytes, config.micro_batch_tokens)
-            return LocalLearner(policy, config, method.penalty), sampler, stack.pop_all()
+            return LocalLearner(policy, config, step_hooks(method)), sampler, stack.pop_all()
         from clagent.backends.ray.remote import RemoteLearner, RemoteSampler, start_workers  # FSDP imports slowly
 
         learner = RemoteLearner(policy, config, method, stack.enter_context(start_workers(config)))

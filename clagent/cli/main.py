@@ -143,7 +143,8 @@ def _eval(args: argparse.Namespace) -> None:
 def _export(args: argparse.Namespace) -> None:
     from clagent.stream.load import export_adapter
 
-    print(f"The PEFT adapter: {export_adapter(args.folder, args.destination, args.task, args.words)}")
+    folder = export_adapter(args.folder, args.destination, args.task, args.words)
+    print(f"The PEFT adapter{'s, and their router' if (folder / 'router').is_dir() else ''}: {folder}")
 
 # %% ../../nbs/cli/main.ipynb #8b1188fa
 def _score(args: argparse.Namespace) -> None:

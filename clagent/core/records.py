@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Tokens', 'Message', 'ActionTrie', 'Request', 'Sample', 'Sampler', 'Turn', 'Episode', 'by_group', 'TextReply',
-           'Completer', 'Conversation']
+           'Completer', 'Opening', 'Conversation']
 
 # %% ../../nbs/core/records.ipynb #aedcb6a4
 from collections.abc import Sequence
@@ -130,6 +130,13 @@ class Completer(Protocol):
         "The reply, after a MEM1 state of at most `state_tokens`. Raises `ContextFull` if `messages` are too long."
 
 
+class Opening(NamedTuple):
+    "How an episode begins, without anything that a memory adds."
+
+    instruction: str
+    message: str
+
+
 @dataclass(frozen=True)
 class Conversation:
     "All that has been said, up to a `message` that waits for its reply."
@@ -139,3 +146,8 @@ class Conversation:
     message: str
     observation: str = ""  # the message without notes on rewards and budgets, if it has any
     task: str = ""  # a message that no prompt can do without
+
+    @property
+    def opening(self) -> Opening:
+        first = (self.task or self.past[0].message) if self.past else (self.observation or self.message)
+        return Opening(self.instruction, first)

@@ -7,7 +7,7 @@ __all__ = ['general_ability']
 
 # %% ../../nbs/eval/perplexity.ipynb #5a110dfa
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -55,14 +55,19 @@ def _passages(policy: Policy, text: str, budget: int) -> Iterator[Tokens]:
 
 # %% ../../nbs/eval/perplexity.ipynb #d8f1764c
 @torch.no_grad()
-def general_ability(policy: Policy, text: str | None, budget: int) -> dict[str, float]:
-    "The metrics of the active adapters on about `budget` tokens of `text`, by default the built-in one."
+def general_ability(
+    policy: Policy, text: str | None, budget: int, route: Callable[[str], Sequence[str]] | None = None
+) -> dict[str, float]:
+    """The metrics on about `budget` tokens of `text`, by default the built-in one.
+
+    They are those of the active adapters, or of the ones that `route` gives for each passage."""
     totals = torch.zeros(3, dtype=torch.float64)
     count = 0
     for passage in _passages(policy, _TEXT if text is None else text, budget):
         tree = PrefixTree()
         tree.add(passage[:-1])
-        trained = log_distribution(policy.model, policy.states(tree), None, 1.0)
+        with policy.adapters.only(route(policy.chat.decode(passage)) if route else policy.adapters.active):
+            trained = log_distribution(policy.model, policy.states(tree), None, 1.0)
         with policy.adapters.only([]):
             base = log_distribution(policy.model, policy.states(tree), None, 1.0)
         losses = [-logp[range(len(tree)), passage[1:]].sum() for logp in (trained, base)]

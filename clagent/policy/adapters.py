@@ -23,14 +23,15 @@ from torch.nn.functional import linear, pad
 from transformers.pytorch_utils import Conv1D
 
 from ..config.training import Lora
-from ..core.errors import InputError, unknown_name_error
+from ..core.errors import InputError, RunError, unknown_name_error
 from ..core.seeds import derive_seed
 from .onednn import OneDnnLinear, onednn_linear
 
 # %% ../../nbs/policy/adapters.ipynb #dfb8daa5
 def concat_lora(layer: Any, names: Sequence[str]) -> tuple[Tensor, Tensor]:
     "The A (total rank, inputs) and B (outputs, total rank) of one adapter that does what `names` do together."
-    if len(names) == 1 and layer.scaling[names[0]] == 1:  # copying costs as much as a few tokens' products
+    scale = layer.scaling[names[0]]
+    if len(names) == 1 and not torch.is_tensor(scale) and scale == 1:  # a copy costs as much as a few tokens
         return layer.lora_A[names[0]].weight, layer.lora_B[names[0]].weight
     a = torch.cat([layer.lora_A[name].weight for name in names])
     return a, torch.cat([layer.lora_B[name].weight * layer.scaling[name] for name in names], dim=1)
@@ -75,6 +76,16 @@ def targets(model: Any, config: Lora) -> list[str]:
     return [name for name in names if name in found]
 
 # %% ../../nbs/policy/adapters.ipynb #1eb624b4
+def _with_rank(a: Tensor, b: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    "An A and a B of at most `rank`, whose product is nearest to `b @ a`."
+    if rank >= len(a):
+        return a, b
+    left, right = torch.linalg.qr(b.cpu()), torch.linalg.qr(a.T.cpu())
+    u, sizes, v = torch.linalg.svd(left.R @ right.R.T, full_matrices=False)
+    a, b = v[:rank] @ right.Q.T, left.Q @ (u * sizes)[:, :rank]
+    return pad(a, (0, 0, 0, rank - len(a))), pad(b, (0, rank - len(a)))  # a narrow layer has fewer
+
+# %% ../../nbs/policy/adapters.ipynb #1f55f56e
 class Adapters:
     "The PEFT adapters of `model`, oldest first: which there are, which run, and which one trains."
 
@@ -87,6 +98,7 @@ class Adapters:
         self._targets = targets(model, config)
         self.ranks: dict[str, int] = {}
         self.layers: dict[str, Any] = {}
+        self.parameters: dict[str, Tensor] = {}  # a method's own, which train beside the adapter
         self.active: list[str] = []  # the last of them trains
         self.sides = list(self._SIDES)
         self.version = 0
@@ -95,10 +107,18 @@ class Adapters:
     def names(self) -> list[str]:
         return list(self.ranks)
 
-    def add(self, rank: int | None = None) -> None:
-        "Freeze the adapters so far and start a new one. Its B is zero, so the outputs do not change."
-        name = f"adapter_{len(self.ranks)}"
-        rank = rank or self.config.rank
+    def _check(self, names: Sequence[str]) -> None:
+        if isinstance(names, str) or len(set(names)) < len(names) or set(names) - self.ranks.keys():
+            raise RunError(f"{names!r} is not a list of distinct adapters. There are {self.names}.")
+
+    def add(self, rank: int | None = None) -> str:
+        "Freeze the adapters so far and start a new one, active beside them. Its B is zero. Returns its name."
+        number = max((int(name.removeprefix("adapter_")) + 1 for name in self.ranks), default=0)
+        self._inject(name := f"adapter_{number}", rank or self.config.rank)
+        self.set_trainable(self.names)
+        return name
+
+    def _inject(self, name: str, rank: int) -> None:
         config = LoraConfig(r=rank, lora_alpha=self.config.alpha, target_modules=self._targets)  # type: ignore[arg-type]
         config._register_custom_module({nn.Linear: _StackedLinear})
         with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
@@ -110,13 +130,64 @@ class Adapters:
             layer.lora_A[name].float()
             layer.lora_B[name].float()
         self.ranks[name] = rank
-        self.set_trainable(self.names)
+
+    def remove(self, names: Sequence[str]) -> None:
+        "Delete these adapters. If none is left active, the newest becomes so."
+        self._check(names)
+        if not (left := [name for name in self.ranks if name not in names]):
+            raise RunError("The last adapter cannot be removed. Add another first.")
+        self.set_trainable([name for name in self.active if name in left] or left[-1:], self.sides)
+        for name in list(names):
+            self._delete(name)
+
+    def _delete(self, name: str) -> None:
+        for layer in self.layers.values():
+            layer.delete_adapter(name)
+            layer.scaling.pop(name, None)
+        del self.ranks[name], self.model.peft_config[name]
+        self.parameters.pop(f"{name}.scale", None)
+
+    @torch.no_grad()
+    def merge(self, names: Sequence[str], rank: int | None = None) -> str:
+        "Replace these adapters by their sum, or by the nearest thing of a lower `rank`. Returns its name."
+        active, sides = self.active, self.sides
+        sums = {layer: _with_rank(a, b, rank or len(a)) for layer, (a, b) in self.matrices(names).items()}
+        merged = self.add(len(next(iter(sums.values()))[0]))
+        for target, (a, b) in sums.items():
+            layer = self.layers[target]
+            layer.lora_A[merged].weight.copy_(a)
+            layer.lora_B[merged].weight.copy_(b / layer.scaling[merged])
+        latest_first = dict.fromkeys(merged if name in names else name for name in reversed(active))
+        self.set_trainable(list(latest_first)[::-1], sides)
+        self.remove(names)
+        return merged
 
     def set_trainable(self, names: Sequence[str], sides: Sequence[str] = _SIDES) -> None:
         "Make `names` the active adapters, and train these `sides` of the last."
+        self._check(names)
+        if not names or set(sides) - set(self._SIDES):
+            raise RunError(f"set_trainable takes at least one adapter, and sides among {self._SIDES}.")
         self.active = list(names)
         self.sides = list(sides)
         self.set_running(self.active)
+
+    def add_parameter(self, name: str, value: Tensor | float) -> None:
+        "Have a copy of `value` trained, saved and sent to workers with the adapters, as `parameters[name]`."
+        if name in self.parameters or not name.isidentifier():
+            raise RunError(f"A parameter needs a new name of letters, digits and underscores, not {name!r}.")
+        self._own(name, torch.as_tensor(value))
+
+    def learn_scale(self, name: str) -> None:
+        "Have the factor on this adapter's output trained, also once it is frozen, as `parameters[name + '.scale']`."
+        self._check([name])
+        if f"{name}.scale" not in self.parameters:
+            self._own(f"{name}.scale", torch.tensor(self.config.alpha / self.ranks[name]))
+
+    def _own(self, key: str, value: Tensor) -> None:
+        self.parameters[key] = value.detach().to(self.model.device, torch.float32, copy=True).requires_grad_()
+        if key.endswith(".scale"):
+            for layer in self.layers.values():
+                layer.scaling[key.removesuffix(".scale")] = self.parameters[key]
 
     @property
     def running(self) -> list[str]:
@@ -127,10 +198,11 @@ class Adapters:
     def running_rank(self) -> int:
         return sum(self.ranks[name] for name in self.running)
 
-    def set_running(self, names: list[str]) -> None:
+    def set_running(self, names: Sequence[str]) -> None:
         "Use just `names` in forward passes, and change nothing else."
+        self._check(names)
         for layer in self.layers.values():
-            layer.set_adapter(names, inference_mode=True)
+            layer.set_adapter(list(names), inference_mode=True)
             for side in self.sides:
                 getattr(layer, side)[self.active[-1]].requires_grad_(True)
         self.version += 1
@@ -138,26 +210,35 @@ class Adapters:
     @contextmanager
     def only(self, names: Sequence[str]) -> Iterator[None]:
         "Run with just these adapters. With none, this is the base model."
-        self.set_running(list(names))
+        before = self.running
+        self.set_running(names)
         try:
             yield
         finally:
-            self.set_running(self.active)
+            self.set_running(before)
+
+    def matrices(self, names: Sequence[str]) -> dict[str, tuple[Tensor, Tensor]]:
+        "By layer, an A and a B such that these adapters together add `B @ A` to its weight."
+        self._check(names)
+        if not names:
+            raise RunError("Name at least one adapter.")
+        return {target: concat_lora(layer, names) for target, layer in self.layers.items()}
 
     def weights(self, names: Sequence[str] | None = None) -> dict[str, Tensor]:
-        "The live A (rank, inputs) and B (outputs, rank) of each layer, for the adapters `names` or for all."
+        "The live A (rank, inputs) and B (outputs, rank) of the adapters `names`; by default, all with `parameters`."
+        self._check(names or [])
         return {
             f"{target}.{side}.{name}": getattr(layer, side)[name].weight
             for name in (self.names if names is None else names)
             for target, layer in self.layers.items()
             for side in self._SIDES
-        }
+        } | (self.parameters if names is None else {})
 
     def trainable(self) -> dict[str, Tensor]:
         return {key: weight for key, weight in self.weights().items() if weight.requires_grad}
 
     def assign(self, weights: Mapping[str, Tensor]) -> None:
-        "Copy `weights` into the matrices of the same names."
+        "Copy `weights` into those of the same names."
         live = self.weights()
         with torch.no_grad():
             for key, weight in weights.items():
@@ -165,12 +246,26 @@ class Adapters:
         self.version += 1
 
     def layout(self) -> dict[str, Any]:
-        return {"ranks": list(self.ranks.values()), "active": self.active, "sides": self.sides}
+        "All but the weights, in JSON values."
+        own = {key: [list(weight.shape), weight.requires_grad] for key, weight in self.parameters.items()}
+        stack = {"names": self.names, "ranks": list(self.ranks.values())}
+        return stack | {"active": self.active, "sides": self.sides, "parameters": own}
 
     def restore_layout(self, layout: Mapping[str, Any]) -> None:
-        "Grow to another stack's `layout`, one adapter at a time, so that only the right one is trainable."
-        for rank in layout["ranks"][len(self.ranks) :]:
-            self.add(rank)
+        "Take on another stack's `layout`. The weights still have to be assigned."
+        ranks = dict(zip(layout["names"], layout["ranks"], strict=True))
+        self.set_running([])
+        for name in self.names:
+            if ranks.get(name) != self.ranks[name] or f"{name}.scale" in self.parameters.keys() - layout["parameters"]:
+                self._delete(name)
+        for name in [name for name in ranks if name not in self.ranks]:
+            self._inject(name, ranks[name])
+        self.ranks = ranks
+        for key, (shape, trains) in layout["parameters"].items():
+            if key not in self.parameters or list(self.parameters[key].shape) != shape:
+                self._own(key, torch.zeros(shape))
+            self.parameters[key].requires_grad_(trains)
+        self.parameters = {key: self.parameters[key] for key in layout["parameters"]}
         self.set_trainable(layout["active"], layout["sides"])
 
 # %% ../../nbs/policy/adapters.ipynb #d7233088

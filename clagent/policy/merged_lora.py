@@ -55,7 +55,8 @@ _COPYING = 32  # copying a weight takes as long as merging an adapter of this ra
 
 def worth_merging(adapters: Adapters, tokens: int) -> bool:
     bases = [layer.base_layer for layer in adapters.layers.values()]
-    if not all(isinstance(b, nn.Linear) and b.weight.is_cpu and b.weight.dtype == torch.float32 for b in bases):
+    whole = all(isinstance(base, nn.Linear) and type(base.weight) is nn.Parameter for base in bases)  # not sharded
+    if not whole or not all(base.weight.is_cpu and base.weight.dtype == torch.float32 for base in bases):
         return False
     size: int = sum(base.weight.numel() for base in bases)
     saved: int = tokens * adapters.running_rank * sum(base.in_features + base.out_features for base in bases)
@@ -66,7 +67,9 @@ def worth_merging(adapters: Adapters, tokens: int) -> bool:
 def merged_adapters(adapters: Adapters, tokens: int) -> Iterator[None]:
     "About so many `tokens` will pass through the model. Its adapters must not change meanwhile."
     layers = list(adapters.layers.values()) if worth_merging(adapters, tokens) else []
-    trained = [name for name in adapters.running if name == adapters.active[-1]]
+    trained = [
+        name for name in adapters.running if name == adapters.active[-1] or f"{name}.scale" in adapters.parameters
+    ]
     try:
         for layer in layers:
             with torch.no_grad():

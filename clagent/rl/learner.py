@@ -27,7 +27,7 @@ from .advantages import Floats, TrainingExample
 from .critic import ValueHead
 from .logprobs import ForwardPass, forward_micro_batches, input_tokens
 from .loss import MicroBatchResult, micro_batch_loss
-from .optimiser import Optimiser
+from .optimiser import Optimiser, StepHooks
 
 # %% ../../nbs/rl/learner.ipynb #9b9fb3ed
 def _mini_batches(episodes: Sequence[Sequence[TrainingExample]], size: int | None) -> list[list[TrainingExample]]:
@@ -41,15 +41,15 @@ _T = TypeVar("_T")
 
 
 class LocalLearner:
-    "Trains the newest adapter of `policy` in this process. `penalty` gives a method's weighted terms by name."
+    "Trains the newest adapter of `policy` in this process, with a method's `hooks` in each optimiser step."
 
-    def __init__(self, policy: Policy, config: Config, penalty: Callable[[], Mapping[str, Tensor]] = dict) -> None:
+    def __init__(self, policy: Policy, config: Config, hooks: StepHooks | None = None) -> None:
         self.policy = policy
         self.config = config
-        self.penalty = penalty
+        self.hooks = hooks
         self._actor = config.actor_rollout_ref.actor
         self._budget = TokenBudget(config.micro_batch_tokens)
-        self.optimiser = Optimiser(policy.adapters.trainable(), self._actor.optim)
+        self.optimiser = self._new_optimiser()
         self.critic = self._new_critic()
         self._reference_weights = self._snapshot()
 
@@ -87,12 +87,12 @@ class LocalLearner:
     def optimiser_step(self, results: Sequence[MicroBatchResult]) -> dict[str, float]:
         "Step down the gradient that these micro-batches have left, and down the penalties. Then fit the critic."
         metrics = {key: sum(result.metrics[key] for result in results) for key in results[0].metrics}
-        penalties = self.penalty()
+        penalties = self.hooks.penalty() if self.hooks else {}
         metrics.update({f"cl/{name}_loss": term.item() for name, term in penalties.items()})
         if wrong := [key for key, value in metrics.items() if not np.isfinite(value)]:
             raise RunError(f"The loss is not finite ({', '.join(wrong)}).")
         total = torch.stack(list(penalties.values())).sum() if penalties else None
-        metrics["actor/grad_norm"], metrics["cl/penalty_grad_norm"] = self.optimiser.step(total)
+        metrics["actor/grad_norm"], metrics["cl/penalty_grad_norm"] = self.optimiser.step(total, self.hooks)
         self.policy.adapters.version += 1
         if self.critic and results[0].for_critic:
             columns = map(torch.cat, zip(*(result.for_critic for result in results), strict=True))
@@ -154,6 +154,15 @@ class LocalLearner:
         finally:
             self.policy.adapters.assign(current)
 
+    def _new_optimiser(self) -> Optimiser:
+        adapters = self.policy.adapters
+        return Optimiser(adapters.trainable(), self._actor.optim, undecayed=adapters.parameters)
+
+    @property
+    def is_stale(self) -> bool:
+        "Whether the trainable weights are no longer those that the optimiser holds."
+        return set(self.policy.adapters.trainable().values()) != set(self.optimiser.weights.values())
+
     def _new_critic(self) -> ValueHead | None:
         if not self.config.algorithm.has_critic:
             return None
@@ -163,9 +172,8 @@ class LocalLearner:
     def start_task(self, new_objective: bool = False) -> None:
         "Follow a task boundary, once the method has set up its adapters. A `new_objective` restarts Adam."
         stream = self.config.continual_learning
-        weights = self.policy.adapters.trainable()
-        if new_objective or stream.reset_optimizer or weights.keys() != self.optimiser.weights.keys():
-            self.optimiser = Optimiser(weights, self._actor.optim)
+        if new_objective or stream.reset_optimizer or self.is_stale:
+            self.optimiser = self._new_optimiser()
         if stream.reset_critic:
             self.critic = self._new_critic()
         if stream.reset_optimizer and self.critic:
@@ -187,7 +195,7 @@ class LocalLearner:
     def load(self, parts: State) -> None:
         "Take on a `state`. The adapters have to be arranged as they were then."
         self.policy.adapters.assign(parts["actor/stack"])
-        self.optimiser = Optimiser(self.policy.adapters.trainable(), self._actor.optim)
+        self.optimiser = self._new_optimiser()
         self._reference_weights = dict(parts["actor/reference"])
         self.load_optimisers(parts)
 

@@ -93,7 +93,9 @@ class _Metadata(BaseModel):
     step: Annotated[int, Field(ge=0, strict=True)]
     seconds: NonNegative = 0
     sha256: dict[Annotated[str, Field(pattern=r"^(actor|critic)/\w{1,100}\.(json|safetensors)$")], str]
+    names: list[Annotated[str, Field(pattern=r"^adapter_\d{1,9}$")]] = []
     ranks: list[Count] = []
+    parameters: dict[Annotated[str, Field(pattern=r"^(\w+|adapter_\d+\.scale)$")], tuple[list[int], bool]] = {}
     active: list[str] = []
     sides: list[Literal["lora_A", "lora_B"]] = []
 
@@ -137,17 +139,19 @@ def _without_towers(files: State, model: Any) -> State:
     }
 
 
-def _fits(adapters: Adapters, ranks: list[int], stack: Mapping[str, Tensor]) -> bool:
-    "Whether `stack` is just what `adapters` would hold, grown to `ranks`."
+def _fits(adapters: Adapters, layout: Mapping[str, Any], stack: Mapping[str, Tensor]) -> bool:
+    "Whether `stack` is just what `adapters` would hold with `layout`."
     first = adapters.weights(adapters.names[:1])
-    if len(stack) != len(first) * len(ranks) or ranks[: len(adapters.ranks)] != list(adapters.ranks.values()):
+    names, ranks = layout["names"], layout["ranks"]
+    if len(names) != len(ranks) or len(stack) != len(first) * len(ranks) + len(layout["parameters"]):
         return False
     wanted = {
-        f"{key.removesuffix('0')}{n}": (rank, weight.shape[1]) if ".lora_A." in key else (weight.shape[0], rank)
-        for n, rank in enumerate(ranks)
+        f"{key.rpartition('.')[0]}.{name}": [rank, weight.shape[1]] if ".lora_A." in key else [weight.shape[0], rank]
+        for name, rank in zip(names, ranks, strict=True)
         for key, weight in first.items()
     }
-    return wanted == {key: tuple(weight.shape) for key, weight in stack.items()}
+    wanted |= {key: shape for key, (shape, _) in layout["parameters"].items()}
+    return wanted == {key: list(weight.shape) for key, weight in stack.items()}
 
 # %% ../../nbs/runs/checkpoint.ipynb #af7e9017
 def load_checkpoint(folder: Path, learner: LocalLearner | None, parts: Mapping[str, _Stateful]) -> dict[str, Any]:
@@ -157,14 +161,16 @@ def load_checkpoint(folder: Path, learner: LocalLearner | None, parts: Mapping[s
     files = _verified(folder, metadata["sha256"], str(learner.policy.model.device) if learner else "cpu")
     if learner:
         files = _without_towers(files, learner.policy.model)
-    fits = not learner or _fits(learner.policy.adapters, metadata.get("ranks", []), files.get("actor/stack", {}))
+    ranks = metadata.get("ranks", [])
+    layout = {"names": [f"adapter_{n}" for n in range(len(ranks))], "ranks": ranks, "parameters": {}} | metadata
+    fits = not learner or _fits(learner.policy.adapters, layout, files.get("actor/stack", {}))
     needed = {"actor/method", *(learner.state() if learner else ())}
     if not fits or not needed <= files.keys() <= needed | {f"actor/{name}" for name in parts}:
         raise InputError(f"{folder} does not fit this run's model, adapters or critic.")
     if learner:
-        if not metadata["active"] or set(metadata["active"]) - {f"adapter_{n}" for n in range(len(metadata["ranks"]))}:
+        if not metadata["active"] or set(metadata["active"]) - set(layout["names"]):
             raise InputError(f"{folder / 'metadata.json'} is damaged: active has to name some of its adapters.")
-        learner.policy.adapters.restore_layout(metadata)
+        learner.policy.adapters.restore_layout(layout)
         learner.load(files)
     with report_damage(path := folder / "actor" / "state.json"):
         values = json.loads(read_text(path, MAX_LOG_BYTES))

@@ -10,9 +10,11 @@ import signal
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
+from statistics import mode
 from typing import Any, Literal, cast
 
 from pydantic import BaseModel
@@ -25,9 +27,12 @@ from ..backends.vllm import VllmSampler
 from ..backends.vllm_engines import Server
 from ..config.redaction import without_secrets
 from ..config.training import Config, Rollout, ValKwargs
-from ..continual.base import BaseCLMethod
+from ..continual.base import BaseCLMethod, overrides_hook
+from ..continual.policy import attach
+from ..continual.routing import RoutedCompleter, RoutedPlayer, routes, training_openings
 from ..core.errors import InputError
-from ..core.records import Completer, Conversation, Request, Turn
+from ..core.records import Completer, Conversation, Opening, Request, Turn
+from ..core.seeds import derive_seed
 from ..eval.scores import Score, evaluate
 from ..memory.base import MEMORIES
 from ..policy.adapters import save_peft_adapter
@@ -39,10 +44,12 @@ from ..policy.sampler import LocalSampler
 from ..rl.learner import LocalLearner
 from ..rl.player import ModelPlayer
 from ..rl.prompting import PromptedPlayer
+from ..rl.rollout import Player
 from ..runs.checkpoint import load_checkpoint, save_checkpoint
 from ..runs.results import read_record, validate_record
 from .plan import Plan
 from .results import StreamResults
+from .router_export import export_router
 
 # %% ../../nbs/stream/agent.ipynb #c0c22a3a
 @contextmanager
@@ -85,10 +92,17 @@ class BaseAgent(ABC):
             self.learner.start_task()
             self.learner.policy.adapters.version += 1  # a hook may have changed the weights in place
 
+    def openings(self, tag: str) -> Iterator[Opening]:
+        "How some training problems of `tag` begin."
+        seed = derive_seed(self.plan.config.seed, "openings")
+        return training_openings(self.player(self._rollout).prompting, self.plan.tasks[tag], seed)
+
+    def _test_player(self) -> Player:
+        return self.player(self._rollout.val_kwargs)
+
     def score(self, tag: str, split: Literal["val", "test"]) -> Score:
         sizes = self.plan.config.es_manager
-        player = self.player(self._rollout.val_kwargs)
-        return evaluate(player, self.plan.tasks[tag], split, getattr(sizes, split), sizes.format_penalty)
+        return evaluate(self._test_player(), self.plan.tasks[tag], split, getattr(sizes, split), sizes.format_penalty)
 
     def save(self, folder: Path, notes: dict[str, Any]) -> None:
         loss = without_secrets(self.plan.method.get_cl_loss_config())
@@ -142,14 +156,16 @@ class Agent(BaseAgent):
         super().__init__(plan)
         method = plan.method
         config = _as_the_method_wants(plan.config, plan.method)
-        method.policy = policy = load_policy(config)
-        method.adapters = policy.adapters
+        policy = load_policy(config)
+        attach(method, policy, config)
+        self._routed = overrides_hook(method, "choose_adapters")
         free = plan.reply_mode != "choice" or bool(self.memory.state_tokens or config.agent_proxy.thought_tokens)
         self.learner, self._sampler, back_ends = start_back_ends(policy, config, method, free)
         self._started.enter_context(back_ends)
         self._started.callback(release_freed_memory)
         self.chat = policy.chat
-        self.complete = self.memory.speaker = SamplerCompleter(self._sampler, self.chat, self._rollout)
+        complete = SamplerCompleter(self._sampler, self.chat, self._rollout)
+        self.complete = self.memory.speaker = RoutedCompleter(complete, method) if self._routed else complete
 
     def player(self, sampling: Rollout | ValKwargs) -> ModelPlayer:
         self._sampler.clear_cache()
@@ -181,8 +197,18 @@ class Agent(BaseAgent):
         stopped = turn.sample.tokens[-1] in self.chat.stop_tokens
         return not (stopped or ANSWER_END in turn.reply.rpartition(THINK_END)[2])
 
+    def _test_player(self) -> Player:
+        player = self.player(self._rollout.val_kwargs)
+        return RoutedPlayer(player, self.plan.method) if self._routed else player
+
+    def route(self, message: str, instruction: str = "") -> Sequence[str]:
+        "The adapters that answer an input of no known task."
+        method = self.plan.method
+        return routes(method, [Opening(instruction, message)])[0] if self._routed else method.adapters.active
+
     def score(self, tag: str, split: Literal["val", "test"]) -> Score:
-        with self.learner.policy.adapters.only(self.plan.method.adapters_for(tag)):
+        adapters = self.learner.policy.adapters
+        with adapters.only(adapters.active if self._routed else self.plan.method.adapters_for(tag)):
             score = super().score(tag, split)
         for episode in score.episodes:
             if any(map(self._is_cut_short, episode.turns)):
@@ -194,17 +220,26 @@ class Agent(BaseAgent):
         chat = self.chat
         messages = next(self.memory.prompts(Conversation(instruction, (), observation)))
         choices = action_trie(chat, tuple(actions))
-        if limit := self.plan.config.agent_proxy.thought_tokens:
-            request = Request(chat.prompt(messages, "<think>"), temperature=0, choices=choices)
-            [(_, sample, _)] = sample_thought_then_action(self._sampler.sample, chat, [request], limit, "")
-        else:
-            (sample,) = self._sampler.sample([Request(chat.prompt(messages), temperature=0, choices=choices)])
+        with self.learner.policy.adapters.only(self.route(observation, instruction)) if self._routed else nullcontext():
+            if limit := self.plan.config.agent_proxy.thought_tokens:
+                request = Request(chat.prompt(messages, "<think>"), temperature=0, choices=choices)
+                [(_, sample, _)] = sample_thought_then_action(self._sampler.sample, chat, [request], limit, "")
+            else:
+                (sample,) = self._sampler.sample([Request(chat.prompt(messages), temperature=0, choices=choices)])
         return chosen_actions(choices, sample.tokens)[0]
 
+    def _adapters_of(self, tag: str) -> tuple[str, ...]:
+        if self._routed:
+            return mode(routes(self.plan.method, list(islice(self.openings(tag), 32))))
+        return tuple(self.plan.method.adapters_for(tag))
+
     def export(self, folder: Path, task: str | None = None) -> None:
-        "Write, as one PEFT adapter, those that the method uses for `task`."
+        "Write, as one PEFT adapter, those that the method uses for `task`; or else each adapter, with the router."
         adapters = self.learner.policy.adapters
-        options = {tuple(self.plan.method.adapters_for(tag)) for tag in ([task] if task else self.plan.tasks)}
+        if self._routed and not task:
+            export_router(folder, self.plan.method, self.learner.policy, self.learner.config)
+            return
+        options = set(map(self._adapters_of, [task] if task else self.plan.tasks))
         if len(options) > 1:
             raise InputError(f"This method has different adapters for {', '.join(self.plan.tasks)}. Name the task.")
         if not (names := options.pop()):

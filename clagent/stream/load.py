@@ -157,7 +157,7 @@ def describe_scores(scores: Mapping[str, Any]) -> str:
 def export_adapter(
     name: str | Path, destination: str | Path, task: str | None = None, overrides: Sequence[str] = ()
 ) -> Path:
-    "Write a checkpoint to the new or empty folder `destination`, as a standard PEFT adapter."
+    "Write a checkpoint to the new or empty folder `destination`, as a standard PEFT adapter or several with a router."
     run, checkpoint = find_checkpoint(name)
     folder = Path(destination).expanduser().absolute()
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
@@ -174,8 +174,9 @@ def export_adapter(
         except OSError as error:
             raise InputError(f"The folder {folder} cannot be made: {error}") from None
         try:
-            for path in Path(scratch).iterdir():
-                shutil.copyfile(path, folder / path.name)
+            for path in filter(Path.is_file, Path(scratch).rglob("*")):
+                (copy := folder / path.relative_to(scratch)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, copy)
         except OSError as error:
             raise RunError(f"The adapter in {folder} is incomplete: {error}") from None
     return folder

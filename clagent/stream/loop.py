@@ -9,9 +9,11 @@ __all__ = ['take_step', 'StreamTrainer']
 import hashlib
 import warnings
 from collections.abc import Callable, Sequence
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
+from ..continual.base import overrides_hook
 from ..core.errors import ClagentWarning, RunError
 from ..core.records import Episode
 from ..eval.perplexity import general_ability
@@ -37,7 +39,12 @@ def take_step(agent: BaseAgent, tag: str, step: int) -> tuple[list[Episode], dic
         if learner and step > 1 and phase.objective != plan.phase(step - 1).objective:
             learner.start_task(new_objective=True)
         source = plan.sources.get(tag)
-        observe = plan.method.on_rollout
+
+        def observe(tag: str, episodes: Sequence[Episode]) -> None:
+            plan.method.on_rollout(tag, episodes)
+            if learner and learner.is_stale:  # the hook has changed what trains
+                agent.start_task()
+
         return train_step(player, learner, plan.tasks[tag], plan.config, step, observe, plan.held_out, phase, source)
 
 # %% ../../nbs/stream/loop.ipynb #39f6c730
@@ -106,6 +113,8 @@ class StreamTrainer:
         stage = self.plan.stages[index]
         self._tag = stage.task_at(step)
         self._episodes, metrics = take_step(self.agent, self._tag, step)
+        if step == stage.steps[-1] and (not stage.rotation or stage is self.plan.stages[-1]):
+            self._task_trained(index)
         memory_asks = self.agent.memory.update(without_held_out(self._episodes, self.plan.held_out))
         row = {"task": self._tag, "cl/current_task_idx": index, **metrics, **self.agent.memory.metrics()}
         self._health({"step": step, **row})
@@ -116,9 +125,17 @@ class StreamTrainer:
 
     def _start_task(self, index: int) -> None:
         previous = str(self.loop.checkpoint) if index else None
+        stage = self.plan.stages[index]
+        in_turn = zip_longest(*map(self.agent.openings, dict.fromkeys(stage.rotation or [stage.task])))
         with seeded(self.loop.seed, "start", index):
-            self.plan.method.on_task_start(index, self.plan.stages[index].task, previous)
+            self.plan.method.on_task_start(index, stage.task, previous)
+            self.plan.method.on_task_inputs(filter(None, chain.from_iterable(in_turn)))
         self.agent.start_task()
+
+    def _task_trained(self, index: int) -> None:
+        if overrides_hook(self.plan.method, "on_task_trained"):
+            self.plan.method.on_task_trained(index, self.plan.stages[index].task)
+            self.agent.start_task()
 
     def _end_task(self, index: int) -> None:
         self._ended = self.loop.step
@@ -138,8 +155,8 @@ class StreamTrainer:
         metrics = _validation(self.agent, self._tag) if validate else {}
         if test:
             self._test()
-            if self.agent.learner and (tokens := self.plan.config.trainer.general_tokens):
-                metrics |= general_ability(self.agent.learner.policy, self.plan.general_text, tokens)
+            if isinstance(self.agent, Agent) and (tokens := self.plan.config.trainer.general_tokens):
+                metrics |= general_ability(self.agent.learner.policy, self.plan.general_text, tokens, self.agent.route)
         return metrics | {"timing_s/testing": self.loop.seconds - start}
 
     def _test(self) -> None:

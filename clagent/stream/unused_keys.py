@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..config.overrides import command_line_layer, deep_merge, environment_layer
-from ..continual.base import BaseCLMethod
+from ..continual.base import overrides_hook, step_hooks
 from ..core.errors import ClagentWarning
 from ..memory.base import MEMORIES, config_sections
 from .plan import Plan
@@ -99,7 +99,7 @@ def warn_of_unused_keys(plan: Plan, overrides: Sequence[str], used: Collection[s
         given = set(_dotted(deep_merge(environment_layer(), command_line_layer(overrides)))) - set(used)
     notices = [f"{key} has no effect {circumstance}." for key, circumstance in _unused(plan) if key in given]
     kind = type(plan.method)
-    if kind.get_cl_loss_config is not BaseCLMethod.get_cl_loss_config and kind.penalty is BaseCLMethod.penalty:
+    if overrides_hook(plan.method, "get_cl_loss_config") and not step_hooks(plan.method):
         notices.append(f"{kind.__name__}.get_cl_loss_config has no effect on the loss. To add to it, define penalty().")
     for notice in notices:
         warnings.warn(notice, ClagentWarning, stacklevel=2)

@@ -19,7 +19,7 @@ from .serialise import dump_method, load_method
 from .worker import on_cpu, rng_states
 from .worker_group import WorkerGroup
 from ...config.training import Config
-from ...continual.base import BaseCLMethod
+from ...continual.base import BaseCLMethod, step_hooks
 from ...core.records import Request, Sample
 from ...policy.model import Policy
 from ...policy.model_files import with_absolute_paths
@@ -49,7 +49,7 @@ def start_workers(config: Config) -> Iterator[WorkerGroup]:
 
 # %% ../../../nbs/backends/ray/remote.ipynb #aabd6b99
 class RemoteLearner(LocalLearner):
-    "Has `group` take the updates of `policy`, with the penalty of `method`."
+    "Has `group` take the updates of `policy`, with the step hooks of `method`."
 
     def __init__(self, policy: Policy, config: Config, method: BaseCLMethod, group: WorkerGroup) -> None:
         super().__init__(policy, config)
@@ -93,8 +93,7 @@ class RemoteLearner(LocalLearner):
 
     def optimise(self, batches: list[list[TrainingExample]], lr: float) -> dict[str, float]:
         self.push()
-        idle = getattr(self.method.penalty, "__func__", None) is BaseCLMethod.penalty  # then it need not travel
-        pickled = dump_method(None if idle else self.method, self.policy)
+        pickled = dump_method(step_hooks(self.method), self.policy)
         metrics, weights, held = self.group.call("update", batches, lr, pickled, rng_states())[0]
         self.policy.adapters.assign(weights["actor/stack"])
         vars(self.method).update(load_method(held, self.policy))

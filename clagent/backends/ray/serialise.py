@@ -24,11 +24,12 @@ from ...policy.model import Policy
 @dataclass(frozen=True)
 class PickledMethod:
     data: bytes
-    tensors: list[tuple[Tensor, bool]]  # each with whether it belongs beside the model
+    tensors: list[tuple[Tensor, bool, bool]]  # each with whether it belongs beside the model, and wants a gradient
 
 
 def _named(policy: Policy) -> dict[str, object]:
     parts = {"<policy>": policy, "<adapters>": policy.adapters, "<chat>": policy.chat}
+    parts |= {f"<parameter {key}>": weight for key, weight in policy.adapters.parameters.items()}
     return parts | dict(policy.model.named_modules()) | dict(policy.model.named_parameters())
 
 
@@ -52,12 +53,14 @@ def dump_method(value: object, policy: Policy) -> PickledMethod:
             Pickler(buffer).dump(value)
         except (TypeError, pickle.PicklingError) as error:
             raise RunError(f"The method holds something that cannot be sent to a worker: {error}") from None
-    tensors = [(tensor.detach().cpu(), tensor.device == policy.model.device) for tensor in originals]
+    device = policy.model.device
+    tensors = [(t.detach().cpu(), t.device == device, t.is_leaf and t.requires_grad) for t in originals]
     return PickledMethod(buffer.getvalue(), tensors)
 
 
 def load_method(pickled: PickledMethod, policy: Policy) -> Any:
-    tensors = [tensor.to(policy.model.device if beside else "cpu") for tensor, beside in pickled.tensors]
+    device = policy.model.device
+    tensors = [t.to(device if beside else "cpu").requires_grad_(wants) for t, beside, wants in pickled.tensors]
     parts: dict[Any, object] = {**_named(policy), **dict(enumerate(tensors))}
 
     class Unpickler(pickle.Unpickler):

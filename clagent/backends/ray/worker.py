@@ -97,8 +97,7 @@ class TrainWorker:
         if self._sampler:
             self._sampler.cache.free_keys_values()
             self._sampler.clear_cache()
-        method = load_method(pickled, policy)
-        self.learner.penalty = method.penalty if method else dict
+        method = self.learner.hooks = load_method(pickled, policy)
         _set_rng_states(*rng)
         metrics = self.learner.optimise(batches, lr)
         if self.rank:
