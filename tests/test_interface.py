@@ -15,8 +15,10 @@ from clagent.cli.play import describe_envs
 from clagent.config.load import presets
 from clagent.config.training import Config, CustomEnv
 from clagent.continual.base import METHODS
+from clagent.continual.policy import MethodPolicy
 from clagent.kg.agent import Answer, GraphAgent
 from clagent.memory.base import MEMORIES
+from clagent.policy.adapters import Adapters
 from clagent.tools.registry import TOOLS
 
 PINNED = Path(__file__).with_name("interface.txt")
@@ -48,6 +50,11 @@ def python():
         yield f"clagent.{name}{'' if inspect.isclass(exported) else signature(exported)}"
         if inspect.isclass(exported) and not issubclass(exported, BaseModel):
             yield from members(exported)
+    yield from members(
+        MethodPolicy, ["as_sample", "decode", "distributions", "features", "generate", "layer_inputs", "score"]
+    )
+    changing = "add add_parameter assign learn_scale merge remove set_trainable"
+    yield from members(Adapters, f"{changing} matrices names trainable weights".split())
     yield from members(GraphAgent, ["ask", "forget", "close"])
     yield from members(Answer, ["plot"])
     yield from (f"Answer.{name}" for name in ("values", "queries", "triples") if name in Answer.__annotations__)

@@ -35,6 +35,7 @@ SFT = "tasks=[MiniBandit]", "objective=sft", "sft.env_groups=4"
 STREAM = "tasks=null", "generated_stream.length=4"
 REPLAY, GRAPH, MEM1 = ("memory=replay",), ("memory=graph",), (*TURNS, "memory=mem1", "mem1.state_tokens=8")
 OLORA, EWC, INFLORA, REHEARSAL = ((*TWO, f"method={name}") for name in ("olora", "ewc", "inflora", "rehearsal"))
+ELLA, PROJECTION, ROUTED = ((*TWO, f"method={name}") for name in ("ella", "projection", "routed"))
 
 
 class Trial:
@@ -324,6 +325,11 @@ EFFECTS = {
     "inflora:stored_states": (1, basis_size, gt, INFLORA),
     "inflora:protected_energy": (0.5, basis_size, gt, INFLORA),
     "inflora:basis_tokens": (1, basis_size, gt, INFLORA),
+    "projection:stored_states": (1, basis_size, gt, PROJECTION),
+    "projection:protected_energy": (0.5, basis_size, gt, PROJECTION),
+    "projection:basis_tokens": (1, basis_size, gt, PROJECTION),
+    "ella:lambda_ella": (0, metric("cl/ella_loss", 4), lambda old, new: old > new == 0, ELLA),
+    "routed:router_blocks": (1, tensors("actor/method"), ne, ROUTED),
     "rehearsal:lambda_rehearsal": (0, metric("cl/rehearsal_loss", 4), lambda old, new: old > new == 0, REHEARSAL),
     "rehearsal:stored_states": (1, metric("cl/rehearsal_loss", 4), ne, REHEARSAL),
     "rehearsal:rehearsed_states": (1, metric("cl/rehearsal_loss", 4), ne, REHEARSAL),

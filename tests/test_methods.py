@@ -24,7 +24,7 @@ def drift(run, first, second):
     return sum((after[key] - before[key]).square().sum() for key in before)
 
 
-@pytest.mark.parametrize(("method", "key"), [("ewc", "lambda_ewc"), ("rehearsal", "lambda_rehearsal")])
+@pytest.mark.parametrize(("method", "key"), [(name, f"lambda_{name}") for name in ("ewc", "rehearsal", "ella")])
 def test_a_penalty_reaches_the_optimiser(method, key, train):
     words = f"method={method}", "steps_per_task=6", "test_freq=0"
     off, on = (train(*words, f"continual_learning.method.{key}={weight}") for weight in (0, 100))
@@ -39,7 +39,7 @@ def test_inclora_is_olora_without_the_penalty(train):
     assert first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
 
 
-@pytest.mark.parametrize("method", ["inclora", "isolated", "inflora"])
+@pytest.mark.parametrize("method", ["inclora", "isolated", "inflora", "ella", "projection", "routed"])
 def test_earlier_adapters_stay_as_they_were(method, train):
     run = train(f"method={method}")
     assert drift(run, 2, 4) == 0

@@ -119,10 +119,10 @@ def test_three_adapters_give_the_same_logits_once_concatenated(tmp_path):
 )
 def test_the_papers_side_and_norm_are_not_confused_with_the_codes(options, expected):
     downs, ups = ([1, 2], [1, 0], [1, -3]), ([0, 1], [2, 1], [-4.5, 2])
-    layer = SimpleNamespace(
-        lora_A={n: SimpleNamespace(weight=torch.tensor([row]).float()) for n, row in enumerate(downs)},
-        lora_B={n: SimpleNamespace(weight=torch.tensor([row]).float().T) for n, row in enumerate(ups)},
-    )
+    weights = [
+        {"one.lora_A.x": torch.tensor([down]).float(), "one.lora_B.x": torch.tensor([up]).float().T}
+        for down, up in zip(downs, ups, strict=True)
+    ]
     method = make_method(Method(name="olora", **options))
-    method.adapters = SimpleNamespace(names=[0, 1, 2], layers={"one": layer})
+    method.adapters = SimpleNamespace(names=[0, 1, 2], weights=lambda names: weights[names[0]])
     assert method.penalty() == {"ortho": 0.5 * expected}

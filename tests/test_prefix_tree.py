@@ -96,7 +96,7 @@ class Twins:
         """The learner's metrics, and the gradient that it hands to its optimiser."""
         learner, gradients = LocalLearner(self.policy, config(budget)), {}
 
-        def intercept(penalty):
+        def intercept(penalty, hooks):
             for name, weight in learner.optimiser.weights.items():
                 gradients[name], weight.grad = weight.grad, None
             return 0.0, 0.0
@@ -229,7 +229,7 @@ def test_micro_batches_compute_a_long_prefix_once(device, top_layers, recompute)
     examples = [TrainingExample(sample, np.ones(len(sample.decisions))) for sample in sampler.sample(requests)]
     for budget in 10_000, 250:
         learner = LocalLearner(policy, config(budget))
-        learner.optimiser.step = lambda penalty: (0.0, 0.0)
+        learner.optimiser.step = lambda penalty, hooks: (0.0, 0.0)
         with policy.reusing(sampler.cache):
             tokens = learner.update([examples])["perf/update_tokens"]
         found.append((tokens, {key: weight.grad for key, weight in policy.adapters.trainable().items()}))

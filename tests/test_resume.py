@@ -76,6 +76,7 @@ def test_a_resumed_run_does_not_exit_having_trained_nothing(runs):
     "words",
     [
         *(f"method={method}" for method in ("mix", "inclora", "isolated", "ewc", "rehearsal", "inflora")),
+        *(f"method={method}" for method in ("ella", "projection", "routed", "gated")),
         "method=noisy",
         "tasks=[Hopeless,Hopeless]",  # warned of at step 5, from the steps before two of the stops
         "method=replay val_frequency=1",

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from clagent import ClagentWarning, InputError, RunError, load_run
+from clagent import BaseCLMethod, ClagentWarning, InputError, RunError, load_run
 from clagent.config.load import load_config
 from clagent.continual.base import make_method
 from clagent.envs.task import make_tasks
@@ -88,7 +88,7 @@ def test_gradient_accumulation_does_not_change_the_update(played):
                 for turn, s in zip(episode.turns, samples_of(episode), strict=True)
             ]
         before = {key: weight.clone() for key, weight in policy.adapters.trainable().items()}
-        learner = LocalLearner(policy, config.model_copy(update={"micro_batch_tokens": budget}), method.penalty)
+        learner = LocalLearner(policy, config.model_copy(update={"micro_batch_tokens": budget}), method)
         metrics = learner.update(compute_advantages(episodes, [[n, 0, 0] for n in range(6)], config.algorithm))
         assert metrics["cl/ortho_loss"] > 0 and metrics["cl/l2_loss"] > 0 and metrics["actor/grad_norm"] > 0.01
         moves.append({key: weight - before[key] for key, weight in policy.adapters.trainable().items()})
@@ -153,7 +153,10 @@ def test_a_non_finite_loss_names_the_step_and_keeps_what_was_saved(train, monkey
 
     def poisoned(player, learner, task, config, number, *rest):
         if number == 4:
-            learner.penalty = lambda: {"mine": sum(w.sum() for w in learner.optimiser.weights.values()) * torch.nan}
+            learner.hooks = BaseCLMethod({})
+            learner.hooks.penalty = lambda: {
+                "mine": sum(map(torch.sum, learner.optimiser.weights.values())) * torch.nan
+            }
         return step(player, learner, task, config, number, *rest)
 
     monkeypatch.setattr(loop, "train_step", poisoned)

@@ -147,6 +147,7 @@ class TestSharedWorkers:
         "words",
         [
             *([f"method={name}"] for name in ("baseline", "inclora", "isolated", "ewc", "inflora", "mix", "replay")),
+            *([f"method={name}"] for name in ("ella", "projection", "routed", "gated")),
             ["method=rehearsal", "lora.top_layers=1"],
             ["method=olora", "objective=sft+rl", "tasks=[MiniSokoban,MiniBandit]", "sft={env_groups:4,lr:0.1}"],
             ["method=noisy", "warm_start={steps:1,tasks:[MiniBandit]}", "tasks=[MiniBandit,Colours]"],

@@ -70,6 +70,25 @@ class Noisy(BaseCLMethod):
         return {"noise": scale * sum((torch.randn_like(w) * w).sum() for w in self.adapters.trainable().values())}
 
 
+@register_cl_method("gated")
+class Gated(BaseCLMethod):
+    """Trains a parameter of its own and the old adapter's scale, and merges the adapters at the end of each stage."""
+
+    def on_task_start(self, task_idx, task_name, checkpoint_path=None):
+        if task_idx == 0:
+            self.adapters.add_parameter("gate", 0.0)
+        else:
+            self.adapters.learn_scale(self.adapters.names[-1])
+            self.adapters.add()
+
+    def penalty(self):
+        return {"gate": (self.adapters.parameters["gate"] - 1).square()}
+
+    def on_task_trained(self, task_idx, task_name):
+        if task_idx > 0:
+            self.adapters.merge(self.adapters.names)
+
+
 @register_cl_method("stray")
 class Stray(BaseCLMethod):
     def penalty(self):

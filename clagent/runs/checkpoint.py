@@ -145,6 +145,8 @@ def _fits(adapters: Adapters, layout: Mapping[str, Any], stack: Mapping[str, Ten
     names, ranks = layout["names"], layout["ranks"]
     if len(names) != len(ranks) or len(stack) != len(first) * len(ranks) + len(layout["parameters"]):
         return False
+    if names[:1] == adapters.names[:1] and ranks[0] != adapters.ranks[names[0]]:  # `lora.rank` would have no effect
+        return False
     wanted = {
         f"{key.rpartition('.')[0]}.{name}": [rank, weight.shape[1]] if ".lora_A." in key else [weight.shape[0], rank]
         for name, rank in zip(names, ranks, strict=True)
