@@ -211,7 +211,7 @@ def numbers(tmp_path_factory):
 
 @given(
     st.text() | st.text("0123456789 ,./e-+$%#{}\\"),
-    st.sampled_from(["exact", "numeric", "f1", "label"]),
+    st.sampled_from(["exact", "numeric", "f1", "rouge_l", "label"]),
 )
 def test_no_reply_raises(numbers, reply, scoring):
     env = make_env("Table", path=numbers, scoring=scoring)

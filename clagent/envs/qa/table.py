@@ -17,8 +17,9 @@ from pydantic import ConfigDict, Field
 from ...config.schema import Settings
 from ...core.errors import ClagentWarning, InputError
 from .answer_kinds import MAX_LABELS, detect_scoring, few, label_key, placeholders, quantity
-from .answers import answer_key, f1, normalised, number, replied_number
+from .answers import answer_key, normalised, number, replied_number
 from .columns import question_table
+from .overlap import f1, rouge_l
 from .questions import Question, QuestionEnv, questions
 from ..registry import register_env
 from ..splits import assign_splits
@@ -39,7 +40,7 @@ class TableConfig(Settings):
     "The answer's column. By default it is found by its name."
     instruction: str | None = None
     "What the model is asked to do. A label set is listed after it."
-    scoring: Literal["auto", "exact", "numeric", "f1", "label"] = "auto"
+    scoring: Literal["auto", "exact", "numeric", "f1", "rouge_l", "label"] = "auto"
     "How a reply is compared with the answer."
     labels: tuple[str, ...] | None = Field(None, min_length=2, max_length=MAX_LABELS)
     "The label set, in the order to show it. By default, the answers that occur."
@@ -129,6 +130,7 @@ _INSTRUCTIONS = {
     "exact": "Answer the question as briefly as you can.",
     "numeric": "Solve the problem. The answer is one number.",
     "f1": "Answer the question.",
+    "rouge_l": "Answer the question.",
     "label": "Choose the label that fits.",
 }
 
@@ -172,6 +174,9 @@ def _dataset(table: Table, test_table: Table | None, config: TableConfig) -> _Da
     return _Dataset(rows, scoring, instruction, labels, commonest, config.scoring == "numeric")
 
 # %% ../../../nbs/envs/qa/table.ipynb #5e912bf6
+_PARTIAL_CREDIT = {"f1": ("score/F1", f1), "rouge_l": ("score/ROUGE-L", rouge_l)}
+
+
 def _score(dataset: _Dataset, reply: str, answers: tuple[str, ...]) -> float | None:
     "The reward of `reply`, or None if it is not an answer."
     if dataset.labels:
@@ -185,7 +190,10 @@ def _score(dataset: _Dataset, reply: str, answers: tuple[str, ...]) -> float | N
             return None if value is None else float(value in values)
     if not normalised(reply):
         return None
-    return max((f1(reply, answer) for answer in answers), default=0.0) if dataset.scoring == "f1" else 0.0
+    if dataset.scoring not in _PARTIAL_CREDIT:
+        return 0.0
+    _, overlap = _PARTIAL_CREDIT[dataset.scoring]
+    return max((overlap(reply, answer) for answer in answers), default=0.0)
 
 # %% ../../../nbs/envs/qa/table.ipynb #63412f1a
 @register_env("Table")
@@ -211,7 +219,11 @@ class TableEnv(QuestionEnv):
             return self._question.text, 0.0, self._done, {"success": False, "valid": False}
         self._done = True
         verdict = "Right." if reward == 1 else "Partly right." if reward else "Wrong."
-        return verdict, reward, True, {"success": reward == 1, "valid": True}
+        info: dict[str, Any] = {"success": reward == 1, "valid": True}
+        if self.scoring in _PARTIAL_CREDIT:
+            metric, _ = _PARTIAL_CREDIT[self.scoring]
+            info["metrics"] = {metric: reward, "full_marks": float(reward == 1)}
+        return verdict, reward, True, info
 
     def actions(self) -> list[str] | None:
         return list(self._dataset.labels.values()) or None
