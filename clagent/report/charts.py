@@ -17,9 +17,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from ..eval.figures import plain_label, wrapped_label
+from ..eval.figures import TRAINING_PANELS, plain_label, training_keys, wrapped_label
+from ..eval.scores import common_name, training_score
 from ..eval.transfer import row_names
-from .compare import Comparison, estimate
+from .compare import Comparison, Group
+from .intervals import estimate
 from .load import adapter_overlap
 
 # %% ../../nbs/report/charts.ipynb #26e0839c
@@ -28,6 +30,20 @@ _Rows = list[dict[str, Any]]
 
 def _style(place: int) -> dict[str, Any]:
     return {"color": matplotlib.colormaps["tab10"](place % 10), "marker": "osD^vPX"[place % 7]}
+
+
+def _legend(figure: Figure, groups: Sequence[Group], rules: dict[str, Line2D], columns: int) -> None:
+    keys = [*(Line2D([], [], markersize=4, **_style(group.place)) for group in groups), *rules.values()]
+    names = [*(wrapped_label(group.label, 28) for group in groups), *rules]
+    figure.legend(keys, names, loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
+
+
+def _score_name(comparison: Comparison) -> str:
+    return plain_label(common_name(comparison.summary["score_names"]))
+
+
+def _spread(values: Sequence[float]) -> dict[str, float]:
+    return {"mean": fmean(values), "min": min(values), "max": max(values)}
 
 
 def _where(rows: _Rows, **wanted: Any) -> _Rows:
@@ -44,7 +60,7 @@ def _curve_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
         seen = dict[tuple[str, str, int], list[float]]()
         floors = dict(zip(results["tasks"], results["random"], strict=True))
         for row in (row for run in group.runs.values() for row in run.rows):
-            points = [(row.get("task"), "training", row.get("train/success"))]
+            points = [(row.get("task"), "training", training_score(row))]
             points += [(tag, "validation", row.get(f"val-env/{tag}/success")) for tag in floors]
             for tag, split, value in points:
                 if tag in floors and value is not None:
@@ -52,70 +68,103 @@ def _curve_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
         for (tag, split, step), values in sorted(seen.items()):
             stage = 1 + sum(end < step for end in results["stage_ends"])
             point = {"group": group.label, "task": tag, "split": split, "stage": stage, "step": step}
-            yield point | {"mean": fmean(values), "min": min(values), "max": max(values), "random": floors[tag]}
+            yield point | _spread(values) | {"random": floors[tag]}
 
 
-def _curve(axes: Axes, rows: _Rows, place: int) -> None:
-    "One group's curve. It is broken where it has no point for a whole stage."
+def _curve(axes: Axes, rows: _Rows, place: int, piece: str | None = None) -> None:
+    "One group's curve. It is broken where it has no point for a whole stage, and where the column `piece` changes."
     points: list[list[float]] = []
     for before, row in zip([*rows[:1], *rows], rows, strict=False):
-        if row["stage"] > before["stage"] + 1:
+        if row["stage"] > before["stage"] + 1 or (piece and row[piece] != before[piece]):
             points.append([math.nan] * 4)
         points.append([row[key] for key in ("step", "mean", "min", "max")])
     step, mean, low, high = np.array(points).T
     axes.plot(step, mean, linewidth=1.3, markersize=3.5 * (len(rows) <= 30), **_style(place))
     axes.fill_between(step, low, high, color=_style(place)["color"], alpha=0.15, linewidth=0)
 
+
+def _mark_stages(panels: Sequence[Axes], groups: Sequence[Group]) -> dict[str, Line2D]:
+    "Draw a rule at the end of each stage. Returns its key for the legend."
+    ends = {end for group in groups if not group.is_joint for end in group.first.results["stage_ends"][:-1]}
+    rules = [axes.axvline(end + 0.5, color="0.6", linewidth=0.8, zorder=0) for axes in panels for end in ends]
+    for axes in panels:
+        axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+        axes.spines[["top", "right"]].set_visible(False)
+    return {"end of a stage": rules[0]} if rules else {}
+
 # %% ../../nbs/report/charts.ipynb #d28bfb5a
 def _curves(comparison: Comparison, rows: _Rows) -> Figure:
     groups = comparison.groups
-    tags = [tag for tag in dict.fromkeys(groups[0].first.results["tasks"]) if _where(rows, task=tag)]
+    names = comparison.summary["score_names"]
+    tags = [tag for tag in dict.fromkeys([*comparison.summary["stream"], *names]) if _where(rows, task=tag)]
     splits = sorted(_distinct(rows, "split"))
-    ends = {e for g in groups for e in g.first.results["stage_ends"][:-1]}
+    rules = {}
     figure = Figure(figsize=(2.5 + 4 * len(splits), 1.2 + 1.7 * len(tags) + 0.1 * len(groups)), layout="constrained")
     grid = figure.subplots(len(tags), len(splits), sharex=True, sharey=True, squeeze=False)
     for (i, j), axes in np.ndenumerate(grid):
-        for place, group in enumerate(groups):
+        for group in groups:
             if points := _where(rows, group=group.label, task=tags[i], split=splits[j]):
-                _curve(axes, points, place)
+                _curve(axes, points, group.place)
         if (floor := _where(rows, task=tags[i])[0]["random"]) is not None:
-            axes.axhline(floor, color="black", linestyle=":", linewidth=1)
-        for end in ends:
-            axes.axvline(end + 0.5, color="0.6", linewidth=0.8, zorder=0)
-        axes.set(ylim=(-0.04, 1.04), title="" if i else f"Success in {splits[j]}")
-        axes.set(xlabel="step" if i == len(tags) - 1 else "", ylabel="" if j else plain_label(tags[i]))
-        axes.xaxis.get_major_locator().set_params(integer=True)
-        axes.spines[["top", "right"]].set_visible(False)
-    keys = [Line2D([], [], markersize=4, **_style(place)) for place in range(len(groups))]
-    names = [wrapped_label(group.label, 28) for group in groups]
-    if any(row["random"] is not None for row in rows):
-        keys.append(Line2D([], [], color="black", linestyle=":"))
-        names.append("random policy")
-    if ends:
-        keys.append(Line2D([], [], color="0.6", linewidth=0.8))
-        names.append("end of a stage")
-    figure.legend(keys, names, loc="outside lower center", ncols=1 + 2 * len(splits), frameon=False, fontsize=9)
+            rules["random policy"] = axes.axhline(floor, color="black", linestyle=":", linewidth=1)
+        side = f"{plain_label(tags[i])}\n{plain_label(names[tags[i]])}"
+        axes.set(ylim=(-0.04, 1.04), title="" if i else splits[j].capitalize())
+        axes.set(xlabel="step" if i == len(tags) - 1 else "", ylabel="" if j else side)
+    _legend(figure, groups, rules | _mark_stages(figure.axes, groups), 1 + 2 * len(splits))
+    return figure
+
+# %% ../../nbs/report/charts.ipynb #4cb69e10
+def _training_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
+    for group in comparison.groups:
+        ends = group.first.results["stage_ends"]
+        stride = len(ends) if group.is_joint else 1
+        for key in training_keys([row for run in group.runs.values() for row in run.rows]):
+            seen = dict[int, dict[int, list[float]]]()  # by step and seed
+            for run in group.runs.values():
+                for row in (row for row in run.rows if row["step"] and isinstance(row.get(key), int | float)):
+                    step = min(math.ceil(row["step"] / stride) * stride, ends[-1])
+                    seen.setdefault(step, {}).setdefault(run.seed, []).append(row[key])
+            piece, last = 0, -math.inf
+            for step, seeds in sorted(seen.items()):
+                piece += step > last + stride or (last in ends and not group.is_joint)
+                last = step
+                stage = 1 if group.is_joint else 1 + sum(end < step for end in ends)
+                point = {"group": group.label, "measure": key, "stage": stage, "step": step, "piece": piece}
+                yield point | _spread([fmean(values) for values in seeds.values()])
+
+
+def _training(comparison: Comparison, rows: _Rows) -> Figure:
+    keys = [key for key in TRAINING_PANELS if _where(rows, measure=key)]
+    groups = [group for group in comparison.groups if _where(rows, group=group.label)]
+    figure = Figure(figsize=(8, 1.2 + 1.9 * len(keys) + 0.1 * len(groups)), layout="constrained")
+    for axes, key in zip(figure.subplots(len(keys), sharex=True, squeeze=False).flat, keys, strict=True):
+        for group in groups:
+            if points := _where(rows, group=group.label, measure=key):
+                _curve(axes, points, group.place, piece="piece")
+        axes.set_title(TRAINING_PANELS[key], fontsize=10)
+    figure.axes[-1].set_xlabel("step")
+    _legend(figure, groups, _mark_stages(figure.axes, groups), 4)
     return figure
 
 # %% ../../nbs/report/charts.ipynb #4d937cf0
 def _stage_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
     for group in comparison.groups:
         results = group.first.results
-        tables = [run.results["success"] for run in group.runs.values()]
-        for i, stage in enumerate(row_names(results)[: len(tables[0])]):
-            for j, tag in enumerate(results["tasks"]):
+        tested_only = [tag for tag in comparison.summary["score_names"] if tag not in comparison.summary["stream"]]
+        for i, stage in enumerate(row_names(results)[: len(results["success"])]):
+            for j, tag in enumerate([*comparison.summary["stream"], *tested_only]):
                 cell = {"group": group.label, "row": i, "column": j, "stage": stage, "task": tag}
-                yield cell | estimate(table[i][j] for table in tables)
+                yield cell | estimate({key: run.test_scores(i)[tag] for key, run in group.runs.items()})
 
 
 def _overlap_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
     for group in comparison.groups:
-        seeds = [adapter_overlap(run.checkpoint) for run in group.runs.values() if run.checkpoint]
-        for i in range(1, min((seed.shape[1] for seed in seeds), default=0)):
+        runs = {key: adapter_overlap(run.checkpoint) for key, run in group.runs.items() if run.checkpoint}
+        for i in range(1, min((run.shape[1] for run in runs.values()), default=0)):
             for j in range(i):
                 cell = {"group": group.label, "row": i - 1, "column": j, "adapter": i + 1, "earlier_adapter": j + 1}
-                chance = fmean(seed[1, i, j] for seed in seeds)
-                yield cell | estimate(float(seed[0, i, j]) for seed in seeds) | {"chance": chance}
+                chance = fmean(run[1, i, j] for run in runs.values())
+                yield cell | estimate({key: float(run[0, i, j]) for key, run in runs.items()}) | {"chance": chance}
 
 # %% ../../nbs/report/charts.ipynb #7a9603a0
 def _grids(rows: _Rows, down: str, across: str, top: float, digits: int) -> tuple[Figure, dict[str, Axes]]:
@@ -148,7 +197,7 @@ def _grids(rows: _Rows, down: str, across: str, top: float, digits: int) -> tupl
 
 def _stages(comparison: Comparison, rows: _Rows) -> Figure:
     figure = _grids(rows, "stage", "task", 1.0, 2)[0]
-    figure.suptitle(f"Test success, {comparison.summary['reply_mode']} replies")
+    figure.suptitle(f"Test {_score_name(comparison)}, {comparison.summary['reply_mode']} replies")
     return figure
 
 
@@ -172,21 +221,19 @@ def _general_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
             for name in _GENERAL:
                 if values := [row[f"general/{name}"] for row in _where(rows, step=step)]:
                     point = {"group": group.label, "measure": name, "stage": stage, "step": step}
-                    yield point | {"mean": fmean(values), "min": min(values), "max": max(values)}
+                    yield point | _spread(values)
 
 
 def _general(comparison: Comparison, rows: _Rows) -> Figure:
     groups = comparison.groups
     figure = Figure(figsize=(10.5, 3.6 + 0.1 * len(groups)), layout="constrained")
     for axes, (name, title) in zip(figure.subplots(1, 2), _GENERAL.items(), strict=True):
-        for place, group in enumerate(groups):
+        for group in groups:
             if points := _where(rows, group=group.label, measure=name):
-                _curve(axes, points, place)
+                _curve(axes, points, group.place)
         axes.set(title=title, xlabel="step", xticks=_distinct(rows, "step"))
         axes.spines[["top", "right"]].set_visible(False)
-    keys = [Line2D([], [], markersize=4, **_style(place)) for place in range(len(groups))]
-    names = [wrapped_label(group.label, 28) for group in groups]
-    figure.legend(keys, names, loc="outside lower center", ncols=5, frameon=False, fontsize=9)
+    _legend(figure, groups, {}, 5)
     return figure
 
 # %% ../../nbs/report/charts.ipynb #02fc000b
@@ -194,7 +241,8 @@ def _balance_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
     for group in comparison.summary["groups"]:
         for run in group["runs"]:
             if run["retention"] is not None:
-                yield {"group": group["label"]} | {k: run[k] for k in ("seed", "retention", "plasticity", "learning")}
+                keys = "seed", "order", "retention", "plasticity", "learning"
+                yield {"group": group["label"]} | {key: run[key] for key in keys}
 
 
 def _balance(comparison: Comparison, rows: _Rows) -> Figure:
@@ -202,18 +250,21 @@ def _balance(comparison: Comparison, rows: _Rows) -> Figure:
     axes = figure.subplots()
     marks, names = [], []
     key = "plasticity" if all(row["plasticity"] is not None for row in rows) else "learning"
-    for place, group in enumerate(comparison.groups):
+    score = _score_name(comparison)
+    for group, entry in zip(comparison.groups, comparison.summary["groups"], strict=True):
         if points := _where(rows, group=group.label):
+            style = _style(group.place) | {"linestyle": ""}
             x, y = [row[key] for row in points], [row["retention"] for row in points]
-            axes.plot(x, y, linestyle="", markersize=4, alpha=0.35, **_style(place))
-            marks += axes.plot(fmean(x), fmean(y), linestyle="", markersize=9, markeredgecolor="white", **_style(place))
+            axes.plot(x, y, markersize=4, alpha=0.35, **style)
+            means = (entry["measures"][name]["mean"] for name in (key, "retention"))
+            marks += axes.plot(*means, markersize=9, markeredgecolor="white", **style)
             names.append(wrapped_label(group.label, 28))
     if key == "plasticity":
         axes.axvline(0, color="0.6", linewidth=0.8, zorder=0)
-        axes.set_xlabel("Plasticity: success after a task's stage, less that of learning it alone")
+        axes.set_xlabel(f"Plasticity: {score} after a task's stage, less that of learning it alone")
     else:
-        axes.set(xlabel="Learning: success on a task right after its stage", xlim=(-0.04, 1.04))
-    axes.set(ylabel="Retention: final success on earlier tasks", ylim=(-0.04, 1.04))
+        axes.set(xlabel=f"Learning: {score} on a task right after its stage", xlim=(-0.04, 1.04))
+    axes.set(ylabel=f"Retention: final {score} on earlier tasks", ylim=(-0.04, 1.04))
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(marks, names, loc="outside right upper", frameon=False, fontsize=9)
     return figure
@@ -222,16 +273,30 @@ def _balance(comparison: Comparison, rows: _Rows) -> Figure:
 CHARTS = {
     "general": (_general_rows, _general),
     "curves": (_curve_rows, _curves),
+    "training": (_training_rows, _training),
     "stages": (_stage_rows, _stages),
     "retention": (_balance_rows, _balance),
     "overlap": (_overlap_rows, _overlap),
 }
+_OVER_ALL_ORDERS = "retention", "overlap"
 
 
-def charts(comparison: Comparison) -> Iterator[tuple[str, Sequence[dict[str, Any]], Figure]]:
-    "The name, the rows and the figure of each chart that `comparison` has something to show in."
+def _by_order(comparison: Comparison) -> Iterator[Comparison]:
+    for order in comparison.summary["orders"] or [comparison.summary["stream"]]:
+        groups = (group.in_order(tuple(order)) for group in comparison.groups)
+        yield Comparison([group for group in groups if group.runs], comparison.summary | {"stream": order})
+
+
+def charts(comparison: Comparison) -> Iterator[tuple[str, int | None, Sequence[dict[str, Any]], Figure]]:
+    "The name, the number of any one order, the rows and the figure of each chart that has something to show."
     if not comparison.summary["stream"]:  # each chart is over stages
         return
     for name, (tabulate, draw) in CHARTS.items():
-        if rows := list(tabulate(comparison)):
-            yield name, rows, draw(comparison, rows)
+        parts = [comparison] if name in _OVER_ALL_ORDERS else list(_by_order(comparison))
+        for number, part in enumerate(parts, 1):
+            if rows := list(tabulate(part)):
+                figure = draw(part, rows)
+                if len(parts) > 1:
+                    order = wrapped_label(f"Order {number}: {' → '.join(part.summary['stream'])}", 60)
+                    figure.suptitle(f"{order}\n{figure.get_suptitle()}".strip(), fontsize=10)
+                yield name, number if len(parts) > 1 else None, rows, figure

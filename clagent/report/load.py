@@ -9,6 +9,7 @@ __all__ = ['GENERAL', 'FinishedRun', 'find_runs', 'adapter_overlap']
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from scipy.linalg import orth
 
 from ..core.errors import InputError
+from .intervals import RunKey
 from ..runs.checkpoint_paths import checkpoints
 from ..runs.inputs import recorded_inputs, versions
 from ..runs.kinds import RunKind, kind_named
@@ -46,6 +48,18 @@ class FinishedRun:
         "The task of each stage, if the run has stages."
         return list(self.results.get("tasks", [])[: len(self.results.get("stage_ends", []))])
 
+    @property
+    def key(self) -> RunKey:
+        return RunKey(tuple(self.stream), self.seed)
+
+    @property
+    def stage_lengths(self) -> list[int]:
+        return [end - start for start, end in pairwise([0, *self.results.get("stage_ends", [])])]
+
+    def test_scores(self, row: int) -> dict[str, float]:
+        "The score of each task in one test, if the run has stages."
+        return dict(zip(self.results["tasks"], self.results["success"][row], strict=True)) if self.stream else {}
+
     def general(self) -> dict[str, float | None]:
         return {name: self.rows[-1].get(f"general/{name}") if self.rows else None for name in GENERAL}
 
@@ -68,6 +82,14 @@ class FinishedRun:
         parts = "actor/method.safetensors", "actor/memory.safetensors", "actor/state.json"
         files = (self.checkpoint / name for name in [*adapters, *parts])
         return sum(path.stat().st_size for path in files if path.exists())
+
+# %% ../../nbs/report/load.ipynb #657a5461
+def _steps_per_task(run: FinishedRun, shared_out: bool) -> int | str:
+    lengths = run.stage_lengths
+    if len(set(lengths)) == 1:
+        return lengths[0]
+    by_task = (f"{tag}:{length}" for tag, length in sorted(zip(run.stream, lengths, strict=True)))
+    return ",".join(map(str, lengths) if shared_out else by_task)
 
 # %% ../../nbs/report/load.ipynb #5b9ccb10
 _RESTATED = "seed", "tasks", "eval_tasks", "agent_proxy.reply_mode", "continual_learning.task_order"
@@ -108,11 +130,8 @@ def _finished(run: Run) -> FinishedRun:
     settings = _deciding(result_settings(config)) | versions(recorded_inputs(run))
     rescoring = {f"{section}.{key}" for section, keys in kind.rescoring_keys.items() for key in keys}
     settings = {key: value for key, value in settings.items() if key not in rescoring}  # the title has the last judge
-    if "stage_ends" in results:
-        settings["stage_ends"] = results["stage_ends"]
-        if len(results["success"]) <= len(results["stage_ends"]):
-            path = run.folder / "results.json"
-            raise InputError(f"{path} is damaged: it is complete, and lacks the test of a stage.")
+    if "stage_ends" in results and len(results["success"]) <= len(results["stage_ends"]):
+        raise InputError(f"{run.folder / 'results.json'} is damaged: it is complete, and lacks the test of a stage.")
     with report_damage(run.folder / "results.json"):  # here, where the folder can be named
         kind.title(results)
         kind.scores(results)
@@ -120,7 +139,10 @@ def _finished(run: Run) -> FinishedRun:
         settings["branch"] = "; ".join(past)
     last = checkpoints(run).get(rows[-1]["step"]) if (rows := run.rows()) else None
     is_branch = bool(config.continual_learning.resume_checkpoint)
-    return FinishedRun(run.folder, seed, settings, results, rows, last, is_branch, kind)
+    finished = FinishedRun(run.folder, seed, settings, results, rows, last, is_branch, kind)
+    if finished.stream:
+        settings["steps_per_task"] = _steps_per_task(finished, config.continual_learning.steps_per_task is None)
+    return finished
 
 # %% ../../nbs/report/load.ipynb #634e1162
 def find_runs(folders: Sequence[str | Path]) -> tuple[list[FinishedRun], list[str]]:

@@ -22,8 +22,9 @@ from ..config.training import System
 from ..core.errors import InputError, printable
 from ..files.text import write_text
 from .charts import CHARTS, charts
-from .compare import COSTS, Comparison, compare
-from .load import GENERAL, find_runs
+from .compare import Comparison, compare
+from .load import find_runs
+from .tables import Cell, Table, tables
 
 # %% ../../nbs/report/write.ipynb #b87cd70c
 _TEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
@@ -56,96 +57,76 @@ def _csv(rows: Sequence[Mapping[str, Any]]) -> str:
     return text.getvalue()
 
 # %% ../../nbs/report/write.ipynb #e2bc25f0
-_Table = list[list[str]]
-
-
-def _cell(name: str, estimate: Mapping[str, Any], sign: str) -> str:
-    if (mean := estimate["mean"]) is None:
-        return "–"
-    if name in COSTS:
-        return f"{mean:,.0f}"
-    digits = 3 if name == "kl_to_base" else 2
-    half = "" if estimate["high"] is None else f" ± {estimate['high'] - mean:.{digits}f}"
-    return f"{mean:{sign}z.{digits}f}{half}"
-
-
-def _kind(name: str) -> str:
-    return "costs" if name in COSTS else "general" if name in GENERAL else "success"
-
-
-def _table(entries: Mapping[str, Mapping[str, Any]], kind: str, sign: str = "") -> _Table:
-    known = (name for each in entries.values() for name, value in each["measures"].items() if value["n"])
-    order = [name for each in entries.values() for name in each["measures"]]
-    names = sorted({name for name in known if _kind(name) == kind}, key=order.index)
-    rows = [
-        [
-            label,
-            str(len(each["seeds"])),
-            *(_cell(name, each["measures"].get(name, {"mean": None}), sign) for name in names),
-        ]
-        for label, each in entries.items()
-    ]
-    return [["method", "seeds", *(name.replace("_", " ") for name in names)], *rows]
-
-
-def _tables(summary: Mapping[str, Any]) -> Iterator[tuple[str, _Table]]:
-    groups = {group["label"]: group for group in summary["groups"]}
-    yield "Test success: mean over seeds ± half its 95% interval", _table(groups, "success")
-    pairs = {f"{label} minus {gap['baseline']}": gap for label, each in groups.items() if (gap := each["difference"])}
-    if pairs:
-        yield "Differences from the baseline, paired by seed", _table(pairs, "success", sign="+")
-    if any(each["measures"].get("perplexity", {}).get("n") for each in groups.values()):
-        yield "General ability at the end, on held-out text", _table(groups, "general")
-    if len((costs := _table(groups, "costs"))[0]) > 2:
-        yield "Used by one run, on average", costs
-
-
 def _title(summary: Mapping[str, Any]) -> str:
     return f"{summary['title']}, {Path(summary['model']).name}" if summary["stream"] else str(summary["title"])
 
-# %% ../../nbs/report/write.ipynb #9677bdc5
+
 def markdown(report: Mapping[str, Any], pictures: bool = True) -> str:
     blocks = ["# Report", *map(_md, report["notes"])]
     for number, summary in enumerate(report["comparisons"], 1):
         blocks += [f"## {number}. {_md(_title(summary))}", *(f"**{_md(text)}**" for text in summary["cautions"])]
-        for caption, table in _tables(summary):
-            rows = [list(map(_md, row)) for row in table]
+        for table in tables(summary):
+            rows = [[_md(str(cell)) for cell in row] for section in [[table.head], *table.sections] for row in section]
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
             rows.insert(1, ["-" * width for width in widths])
-            blocks += [f"{caption}.", "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)]
+            blocks.append(f"{_md(table.caption)}.")
+            blocks += ["\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)]
         blocks += [f"![{name}]({name}.png)" for name in summary["figures"] if pictures]
     return "\n\n".join(blocks) + "\n"
+
+
+def _tex_cell(cell: Cell) -> str:
+    text = rf"\textbf{{{_tex(cell.text)}}}" if cell.best else _tex(cell.text)
+    return rf"{text} $\pm$ {cell.margin}" if cell.margin else text
+
+
+def _tex_table(table: Table, title: str, cautions: Sequence[str]) -> Iterator[str]:
+    notes = list(cautions)
+    if any(cell.best for row in table.sections[0] for cell in row):
+        notes.insert(0, f"Bold is the best mean{', references aside' if len(table.sections) > 1 else ''}.")
+    yield from ("", r"\begin{table}", r"\centering\small", rf"\caption{{{_tex(f'{title}. {table.caption}.')}}}")
+    yield r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
+    yield from (rf"\begin{{tabular}}{{l{'r' * (len(table.head) - 1)}}}", r"\toprule")
+    yield " & ".join(map(_tex, table.head)) + r" \\"
+    for section in table.sections:
+        yield r"\midrule"
+        yield from (" & ".join(map(_tex_cell, row)) + r" \\" for row in section)
+    yield from (r"\bottomrule", r"\end{tabular}}")
+    if notes:
+        yield rf"\par\smallskip{{\footnotesize\raggedright {_tex(' '.join(notes))}\par}}"
+    yield r"\end{table}"
 
 
 def _latex(report: Mapping[str, Any]) -> str:
     lines = [r"% Needs \usepackage{booktabs,graphicx}."]
     for summary in report["comparisons"]:
-        for caption, table in _tables(summary):
-            head, *rows = (" & ".join(map(_tex, row)) + r" \\" for row in table)
-            text = _tex(" ".join([f"{_title(summary)}. {caption}.", *summary["cautions"]]))
-            lines += ["", r"\begin{table}", r"\centering\small", rf"\caption{{{text}}}"]
-            lines += [r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"]
-            lines += [rf"\begin{{tabular}}{{l{'r' * (len(table[0]) - 1)}}}", r"\toprule", head, r"\midrule", *rows]
-            lines += [r"\bottomrule", r"\end{tabular}}", r"\end{table}"]
+        for table in tables(summary):
+            lines += _tex_table(table, _title(summary), summary["cautions"])
     return "\n".join(lines) + "\n"
 
 # %% ../../nbs/report/write.ipynb #d42bc429
 def _csv_tables(summaries: Sequence[Mapping[str, Any]]) -> dict[str, list[dict[str, Any]]]:
-    tables: dict[str, list[dict[str, Any]]] = {"summary": [], "differences": [], "runs": []}
+    def long(lead: dict[str, Any], entry: Mapping[str, Any]) -> list[dict[str, Any]]:
+        return [lead | {"measure": name} | value for name, value in entry["measures"].items()]
+
+    files: dict[str, list[dict[str, Any]]] = {"summary": [], "differences": [], "orders": [], "runs": []}
     for number, summary in enumerate(summaries, 1):
-        test = {"comparison": number, "stream": " > ".join(summary["stream"]) or summary["title"]}
-        test["reply_mode"] = summary["reply_mode"]
+        streams = {order: {"stream": " > ".join(tags)} for order, tags in enumerate(summary["orders"], 1)}
+        stream = (", " if len(streams) > 1 else " > ").join(summary["stream"]) or summary["title"]
+        test = {"comparison": number, "stream": stream, "reply_mode": summary["reply_mode"]}
         for group in summary["groups"]:
             lead = test | {"group": group["label"]}
-            tables["summary"] += [lead | {"measure": name} | value for name, value in group["measures"].items()]
-            tables["runs"] += [lead | run for run in group["runs"]]
+            files["summary"] += long(lead, group)
+            files["runs"] += [lead | streams.get(run["order"], {}) | run for run in group["runs"]]
+            for part in group["by_order"] if len(streams) > 1 else []:
+                files["orders"] += long(lead | streams[part["order"]] | {"order": part["order"]}, part)
             if gap := group["difference"]:
-                lead |= {"baseline": gap["baseline"]}
-                tables["differences"] += [lead | {"measure": name} | value for name, value in gap["measures"].items()]
-    return {name: rows for name, rows in tables.items() if rows}
+                files["differences"] += long(lead | {"baseline": gap["baseline"]}, gap)
+    return {name: rows for name, rows in files.items() if rows}
 
 # %% ../../nbs/report/write.ipynb #65594f09
-_OURS = re.compile(rf"report\.(md|tex)|(summary|differences|runs)\.csv|({'|'.join(CHARTS)})_\d+\.(csv|png|pdf)")
+_FIGURE = rf"({'|'.join(CHARTS)})_\d+(_order\d+)?\.(csv|png|pdf)"
+_OURS = re.compile(rf"report\.(md|tex)|(summary|differences|orders|runs)\.csv|{_FIGURE}")
 
 
 def _clear(folder: Path) -> None:
@@ -160,8 +141,8 @@ def _clear(folder: Path) -> None:
 
 
 def _draw(comparison: Comparison, number: int, folder: Path) -> Iterator[str]:
-    for kind, rows, figure in charts(comparison):
-        name = f"{kind}_{number}"
+    for kind, order, rows, figure in charts(comparison):
+        name = f"{kind}_{number}_order{order}" if order else f"{kind}_{number}"
         write_text(folder / f"{name}.csv", _csv(rows))
         figure.savefig(folder / f"{name}.png", dpi=150)
         figure.set_layout_engine("none")  # it is laid out now
