@@ -286,6 +286,7 @@ EFFECTS = {
     "sft.env_groups": (2, metric("train/episodes"), (4, 2), SFT),
     "sft.mini_batch_size": (2, metric("actor/updates"), (1, 2), SFT),
     "sft.lr": (0.01, norm("lora_B"), lt, SFT),
+    "sft.hint": ("Again", metric("distill/loss"), ne, (*SFT, "objective=distill")),
     "sft.model_share": (0.5, logged("train/success"), ([], [1, 2]), SFT),
     "warm_start.steps": (3, metric("warm_start/episodes", 0), (8, 12), WARM),
     "warm_start.source": ("won.jsonl", metric("warm_start/first_loss", 0), ne, WARM),

@@ -56,7 +56,7 @@ def starts_of_tests(run):
 CORRIDOR = "tasks=[Corridor]", "es_manager={train:{env_groups:16},test:{env_groups:6}}", "memory=current"
 
 
-@pytest.mark.parametrize("objective", ["rl", "sft"])
+@pytest.mark.parametrize("objective", ["rl", "sft", "distill"])
 def test_a_test_prompt_in_mid_episode_reaches_no_gradient_and_no_method(train, monkeypatch, objective):
     learned, stored, optimise = [], [], LocalLearner.optimise
 

@@ -140,6 +140,12 @@ def test_demonstrations_and_then_thoughts_before_choices(server, train):
     assert rewarded["rollout/logprob_gap"] < 2e-3
 
 
+def test_self_distillation_learns_from_the_servers_samples(server, train):
+    words = "tasks=[MiniBandit]", "objective=distill", "sft={env_groups:4,lr:0.01}", "agent_proxy.thought_tokens=4"
+    for row in train(*server.words, *words).rows()[1:]:
+        assert row["distill/turns"] == 4 and row["distill/loss"] > 0 and row["actor/grad_norm"] > 0
+
+
 @pytest.mark.parametrize("learner", ["fsdp", "verl"])
 def test_the_server_follows_the_updates_of_remote_workers(server, train, learner):
     words = *server.words, "method=olora", "actor_rollout_ref.actor.optim={name:sgd,lr:0.5}"

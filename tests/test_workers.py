@@ -27,6 +27,7 @@ pytestmark = pytest.mark.scale
 
 SGD = "actor_rollout_ref.actor.optim={name:sgd,lr:0.1,grad_clip:1000}"
 KL = "actor_rollout_ref.actor={kl_loss_coef:0.1,kl_reference:task_start,ppo_epochs:2}"
+DISTILL = "sft={env_groups:4,lr:0.1}", "agent_proxy.thought_tokens=3", "actor_rollout_ref.actor.kl_reference=task_start"
 FREE = "agent_proxy.reply_mode=free", "actor_rollout_ref.rollout.response_length=6"
 
 
@@ -150,6 +151,7 @@ class TestSharedWorkers:
             *([f"method={name}"] for name in ("ella", "projection", "routed", "gated")),
             ["method=rehearsal", "lora.top_layers=1"],
             ["method=olora", "objective=sft+rl", "tasks=[MiniSokoban,MiniBandit]", "sft={env_groups:4,lr:0.1}"],
+            ["method=olora", "objective=distill", "tasks=[MiniSokoban,MiniBandit]", *DISTILL],
             ["method=noisy", "warm_start={steps:1,tasks:[MiniBandit]}", "tasks=[MiniBandit,Colours]"],
             ["method=olora", "algorithm.adv_estimator=gae", "ppo_mini_batch_size=9", KL],
             ["method=olora", "system.gradient_checkpointing=true", "es_manager.train.env_groups=1"],

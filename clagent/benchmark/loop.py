@@ -79,7 +79,7 @@ def run_benchmark(plan: Plan, run: RunFolder, on_step: Callable[[], None], initi
         for record, jobs in waiting.items():
             with closing(type(agent.memory)(agent.memory.config)) as reader:
                 reader.speaker = agent.complete
-                memory, past = (reader, reader.read(record)) if record else (agent.memory, ())
+                memory, past = (reader, reader.read(record)) if record else (agent.prompt_memory, ())
                 for _ in stack.enter_context(closing(answerer.answer(jobs, memory, past))):  # type: ignore[type-var]
                     run.log({"step": (step := step + 1), "answered": (done := done + 1)})
                     on_step()

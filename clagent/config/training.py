@@ -150,7 +150,7 @@ class Actor(Settings):
     kl_loss_coef: NonNegative = 0.0
     "Weight of the KL divergence from the reference policy."
     kl_reference: Literal["base", "task_start"] = "base"
-    "The reference: the model with no adapters, or the policy as the current task found it."
+    "The reference, and the teacher of `objective=distill`: the model with no adapters, or as the task found it."
     use_ref: bool = False
     "Log the KL divergence even when its weight is 0. It costs a forward pass."
     ppo_epochs: Count = 1
@@ -258,13 +258,15 @@ class Sft(Settings):
     steps: Count | dict[str, Count] | None = None
     "With `objective=sft+rl`, the steps of each stage that imitate: a number, or a number by tag. By default, half."
     env_groups: Count = 16
-    "Demonstrations in a step."
+    "Demonstrations in a step. With `objective=distill`, the model's episodes."
     mini_batch_size: Count | None = None
     "Turns in one optimiser step, drawn from the step's demonstrations in random order. By default, all of them."
     lr: Positive = 1e-4
     "Learning rate."
     model_share: Proportion = 0.0
     "The share of the demonstrations in which the model moves, and the solver labels the states that it reaches."
+    hint: Annotated[str, Field(pattern=r"\S")] = "That is right. Give the same reply again."
+    "With `objective=distill`, the message that follows the demonstration in the teacher's prompt."
 
 
 class WarmStart(Settings):
@@ -360,8 +362,8 @@ class Config(Settings):
     "The stream: environment tags, or tables of questions."
     eval_tasks: list[str] = Field(default_factory=list)
     "Tasks that are evaluated and never trained."
-    objective: Literal["rl", "sft", "sft+rl"] = "rl"
-    "What each stage learns from: reward, demonstrations, or demonstrations and then reward."
+    objective: Literal["rl", "sft", "sft+rl", "distill"] = "rl"
+    "What each stage learns from: reward, demonstrations, both in turn, or the model itself with more in its prompt."
     memory: str = "full"
     "What a prompt holds: `full`, `window`, `current`, `replay`, `mem0`, `mem1`, `graph` or `replay+graph`."
     plugins: list[str] = Field(default_factory=list)
@@ -402,7 +404,8 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:
-        if self.objective != "sft" and not self.algorithm.has_critic and self.es_manager.train.group_size < 2:
+        rewarded = self.objective in ("rl", "sft+rl")
+        if rewarded and not self.algorithm.has_critic and self.es_manager.train.group_size < 2:
             raise ValueError(
                 f"{self.algorithm.adv_estimator} compares episodes of one problem, "
                 "so es_manager.train.group_size has to be at least 2."

@@ -9,6 +9,7 @@ __all__ = ['check_tags', 'Stage', 'stages', 'phases']
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Literal
 
 from ..config.training import Config
 from ..core.errors import InputError, unknown_name_error
@@ -69,7 +70,7 @@ def stages(config: Config, interleaved: bool = False) -> list[Stage]:
 # %% ../../nbs/continual/schedule.ipynb #81b6f1da
 def _sft_steps(stage: Stage, config: Config) -> int:
     if config.objective != "sft+rl":
-        return len(stage.steps) if config.objective == "sft" else 0
+        return 0 if config.objective == "rl" else len(stage.steps)
     steps = config.sft.steps
     if isinstance(steps, dict):
         check_tags("sft.steps", steps, config)
@@ -84,5 +85,6 @@ def phases(config: Config, stages: Sequence[Stage]) -> list[Phase]:
     spans = [(stage.steps, _sft_steps(stage, config)) for stage in stages]
     if stages[0].rotation:
         spans = [(range(1, stages[-1].steps.stop), sum(count for _, count in spans))]
-    both = (phase for steps, count in spans for phase in (Phase("sft", steps[:count]), Phase("rl", steps[count:])))
+    taught: Literal["sft", "distill"] = "distill" if config.objective == "distill" else "sft"
+    both = (phase for steps, count in spans for phase in (Phase(taught, steps[:count]), Phase("rl", steps[count:])))
     return [phase for phase in both if phase.steps]

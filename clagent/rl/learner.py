@@ -9,7 +9,7 @@ __all__ = ['State', 'LocalLearner']
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,8 +23,9 @@ from ..policy.memory_saving import TokenBudget
 from ..policy.merged_lora import merged_adapters
 from ..policy.model import Policy
 from ..policy.tree import distinct_tokens
-from .advantages import Floats, TrainingExample
+from .advantages import Floats, Target, TrainingExample
 from .critic import ValueHead
+from .divergence import top_tokens
 from .logprobs import ForwardPass, forward_micro_batches, input_tokens
 from .loss import MicroBatchResult, micro_batch_loss
 from .optimiser import Optimiser, StepHooks
@@ -61,7 +62,10 @@ class LocalLearner:
         "Take an optimiser step on each mini-batch, in each of PPO's epochs. Metrics are means over those steps."
         self.policy.release_sampler_cache()
         self.optimiser.lr = lr
-        if batches and batches[0][0].accepted is None:  # PPO, as opposed to demonstrations
+        if batches and batches[0][0].teacher_prompt:
+            with self._as_reference():
+                batches = [self._with_targets(batch) for batch in batches]
+        elif batches and batches[0][0].accepted is None:  # PPO, as opposed to demonstrations
             if self._actor.kl_loss_coef or self._actor.use_ref:
                 with self._as_reference():
                     batches = [self._with_logprobs(batch, "ref_logprobs") for batch in batches]
@@ -134,6 +138,18 @@ class LocalLearner:
         samples = [example.sample for example in examples]
         found: list[Any] = self._per_decision(samples, lambda forward_pass: forward_pass.logprobs_and_entropy()[0])
         return [replace(example, **{field: logprobs}) for example, logprobs in zip(examples, found, strict=True)]
+
+    @torch.no_grad()
+    def _with_targets(self, examples: list[TrainingExample]) -> list[TrainingExample]:
+        "`examples`, with the current weights' distributions after each one's `teacher_prompt`."
+        samples = [replace(example.sample, prompt=example.teacher_prompt or ()) for example in examples]
+
+        def split(indices: list[int], forward_pass: ForwardPass, _: float) -> list[tuple[int, list[Target]]]:
+            targets = iter(top_tokens(forward_pass))
+            return [(index, list(islice(targets, len(samples[index].decisions)))) for index in indices]
+
+        found = dict(chain(*self.map_micro_batches(samples, split)))
+        return [replace(example, targets=found.get(index, [])) for index, example in enumerate(examples)]
 
     def _snapshot(self) -> dict[str, Tensor]:
         "A copy of the trainable weights, if the KL reference needs one."

@@ -15,11 +15,11 @@ from ..config.training import Optim, Sft
 # %% ../../nbs/rl/phase.ipynb #2e5dde76
 @dataclass(frozen=True)
 class Phase:
-    objective: Literal["sft", "rl"]
+    objective: Literal["sft", "rl", "distill"]
     steps: range
 
     def learning_rate(self, step: int, optim: Optim, sft: Sft) -> float:
-        peak = sft.lr if self.objective == "sft" else optim.lr
+        peak = optim.lr if self.objective == "rl" else sft.lr
         done = self.steps.index(step)
         if done < optim.lr_warmup_steps:
             return peak * (done + 1) / (optim.lr_warmup_steps + 1)

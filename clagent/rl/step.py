@@ -8,17 +8,21 @@ __all__ = ['training_episodes', 'train_step']
 # %% ../../nbs/rl/step.ipynb #e6d7162c
 import time
 from collections.abc import Callable, Container, Sequence
+from typing import cast
 
 from ..config.training import Config
 from ..core.records import Episode
 from ..core.seeds import derive_seed
 from ..envs.task import Task
-from .advantages import compute_advantages, samples_of
+from ..memory.base import Memory
+from .advantages import TrainingExample, compute_advantages, samples_of
 from .demonstrations import Solver, Source
+from .distill import practise
 from .episode_metrics import training_metrics
 from .held_out import without_held_out
 from .learner import LocalLearner
 from .phase import Phase
+from .player import ModelPlayer
 from .prompting import PromptedPlayer
 from .rewards import filter_groups_by_variance, filter_prompts_by_advantage, normalise_rewards
 from .rollout import Player, rollout
@@ -44,28 +48,33 @@ def train_step(
     observe: Callable[[str, Sequence[Episode]], None] = lambda tag, episodes: None,
     held_out: Container[str] = (),
     phase: Phase | None = None,  # by default, reward at the full learning rate
-    source: Source | None = None,  # by default, the solver
+    source: Source | Memory | None = None,  # by default, the solver; a memory is for self-distillation
 ) -> tuple[list[Episode], dict[str, float]]:
     "Play `task`, show the episodes to `observe`, and let any `learner` train on them. Returns them with the metrics."
     actor = config.actor_rollout_ref.actor
     filters = config.actor_rollout_ref.rollout
     lr = phase.learning_rate(step, actor.optim, config.sft) if phase else actor.optim.lr
-    supervised = phase and phase.objective == "sft"
+    objective = phase.objective if phase else "rl"
+    seed = derive_seed(config.seed, "demonstrations", step)
+    source = Solver() if source is None else source
+    lessons: list[TrainingExample] = []
 
     # 1. Rollout
     start = time.perf_counter()
-    if supervised:
-        seed = derive_seed(config.seed, "demonstrations", step)
-        episodes, demonstrations = demonstrate(player, task, source or Solver(), config.sft, seed, held_out)
+    if objective == "sft":
+        episodes, lessons = demonstrate(player, task, cast(Source, source), config.sft, seed, held_out)
         by_model = episodes[: model_groups(config.sft)]
+    elif objective == "distill":
+        episodes, lessons = practise(cast(ModelPlayer, player), task, source, seed, held_out)
+        by_model = [] if isinstance(source, list) else episodes
     else:
         episodes = by_model = training_episodes(player, task, config, step)
     played = time.perf_counter()
     observe(task.tag, without_held_out(episodes, held_out))
     metrics = training_metrics(by_model) if by_model else {}
 
-    if learner and supervised:
-        metrics |= imitate(learner, demonstrations, config.sft, lr, seed)
+    if learner and objective != "rl":
+        metrics |= imitate(learner, lessons, config.sft, lr, seed, objective)
     elif learner:
         # 2. Rewards
         kept = [episode for episode in episodes if episode.turns]
@@ -86,6 +95,7 @@ def train_step(
 
     turns = [turn for episode in episodes for turn in episode.turns]
     tokens = sum(sum(turn.size or ()) for turn in turns)
+    tokens += sum(len(lesson.teacher_prompt + lesson.sample.tokens) for lesson in lessons if lesson.teacher_prompt)
     return episodes, metrics | {
         "train/episodes": len(episodes),
         "train/held_out_turns": sum(turn.observation in held_out for turn in turns),

@@ -75,6 +75,7 @@ class BaseAgent(ABC):
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.memory = MEMORIES[plan.memory](plan.config)
+        self.prompt_memory = MEMORIES[plan.student_memory](plan.config) if plan.distills_memory else self.memory
         self._rollout = plan.config.actor_rollout_ref.rollout
         self._started = ExitStack()
         self._started.callback(self.memory.close)
@@ -171,7 +172,7 @@ class Agent(BaseAgent):
         self._sampler.clear_cache()
         free = self.plan.reply_mode == "free"
         return ModelPlayer(
-            self._sampler, self.chat, self.plan.config, free, sampling.temperature, self.memory, sampling.top_p
+            self._sampler, self.chat, self.plan.config, free, sampling.temperature, self.prompt_memory, sampling.top_p
         )
 
     @contextmanager
@@ -218,7 +219,7 @@ class Agent(BaseAgent):
     def choose(self, instruction: str, observation: str, actions: Sequence[str]) -> str:
         "The likeliest of `actions`."
         chat = self.chat
-        messages = next(self.memory.prompts(Conversation(instruction, (), observation)))
+        messages = next(self.prompt_memory.prompts(Conversation(instruction, (), observation)))
         choices = action_trie(chat, tuple(actions))
         with self.learner.policy.adapters.only(self.route(observation, instruction)) if self._routed else nullcontext():
             if limit := self.plan.config.agent_proxy.thought_tokens:

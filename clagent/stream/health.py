@@ -30,6 +30,9 @@ def diagnose(rows: Sequence[Mapping[str, Any]]) -> str | None:
         return None
     if mean("train/overflow") > 0.2:
         return f"Many episodes of {task} do not fit the context. Raise actor_rollout_ref.rollout.max_model_len."
+    if "distill/turns" in rows[-1]:
+        advice = "A memory has to hold something before it teaches: use a warm start, or demonstrations in its place."
+        return None if mean("distill/turns") else f"{task} has had no turn to distil for {WINDOW} steps. {advice}"
     if mean("actor/updates") and mean("actor/entropy") < 0.02:
         return (
             f"The policy has collapsed on {task}: it has stopped exploring, and it often fails. "

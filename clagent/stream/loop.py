@@ -38,7 +38,7 @@ def take_step(agent: BaseAgent, tag: str, step: int) -> tuple[list[Episode], dic
     with agent.training_player(tag, step) as player:
         if learner and step > 1 and phase.objective != plan.phase(step - 1).objective:
             learner.start_task(new_objective=True)
-        source = plan.sources.get(tag)
+        source = agent.memory if plan.distills_memory else plan.sources.get(tag)
 
         def observe(tag: str, episodes: Sequence[Episode]) -> None:
             plan.method.on_rollout(tag, episodes)

@@ -18,7 +18,7 @@ from ..continual.schedule import Stage, check_tags, phases, stages
 from ..core.errors import ClagentWarning, InputError, unknown_name_error
 from ..envs.task import Task, make_tasks, reply_mode
 from ..files.text import read_text
-from ..memory.base import MEMORIES
+from ..memory.base import MEMORIES, config_sections, stores_episodes
 from ..policy.model_files import check_source, read_template
 from ..rl.demonstrations import Solver, Source, open_source
 from ..rl.held_out import HeldOut
@@ -38,6 +38,22 @@ class Plan:
     @property
     def memory(self) -> str:
         return self.method.memory or self.config.memory
+
+    @property
+    def context(self) -> str:
+        "The memory that shows an episode's own turns: the one that `memory` builds on, or itself."
+        sections = config_sections(MEMORIES[self.memory])
+        return getattr(getattr(self.config, sections[-1]), "context", self.memory) if sections else self.memory
+
+    @property
+    def distills_memory(self) -> bool:
+        "Whether what the memory recalls goes to a teacher, in place of demonstrations, and not to the policy."
+        return self.config.objective == "distill" and stores_episodes(MEMORIES[self.memory])
+
+    @property
+    def student_memory(self) -> str:
+        "What makes the policy's prompts in that case."
+        return "full" if stores_episodes(MEMORIES[self.context]) else self.context
 
     @property
     def columns(self) -> list[str]:
@@ -64,7 +80,7 @@ class Plan:
         given = config.sft.source
         names = {"default": given} if isinstance(given, str) else {"default": "solver"} | given
         check_tags("sft.source", names, config)
-        tags = config.tasks if config.objective != "rl" else []
+        tags = config.tasks if config.objective != "rl" and not self.distills_memory else []
         return {tag: open_source(names.get(tag, names["default"]), self.tasks[tag]) for tag in tags}
 
 # %% ../../nbs/stream/plan.ipynb #47cfb9f5
@@ -92,8 +108,16 @@ def check_demonstrations(plan: Plan) -> None:
     warm = plan.config.warm_start
     for tag in (warm.tasks or [plan.stages[0].task]) if warm.steps else []:
         open_source(warm.source, plan.tasks[tag])
+    distills = plan.config.objective == "distill"
+    if distills and not plan.method.trains:
+        name = plan.config.continual_learning.method.name
+        raise InputError(f"objective=distill trains weights, and method={name} does not. Use one such as baseline.")
     for tag, source in plan.sources.items():
-        if plan.config.sft.model_share and not isinstance(source, Solver):
+        if distills and isinstance(source, list) and plan.reply_mode == "choice":
+            raise InputError(
+                f"The transcripts of {tag} offer no choices. Set agent_proxy.reply_mode=free to distil them."
+            )
+        if not distills and plan.config.sft.model_share and not isinstance(source, Solver):
             raise InputError(f"sft.model_share needs a solver to label the states, and {tag} has another source.")
 
 

@@ -113,7 +113,7 @@ def progress(results: Results, rows: Rows) -> str:
     testing = fmean(row["timing_s/testing"] for row in rows if row["step"] in (0, *stage_ends))
     left = (stage_ends[-1] - last["step"]) * fmean(row["timing_s/step"] for row in recent)
     left += testing * sum(end > last["step"] for end in stage_ends)
-    shown = {"train/success": "success", "sft/loss": "loss"}
+    shown = {"train/success": "success", "sft/loss": "loss", "distill/loss": "loss"}
     means = (
         f"{name} {fmean(row[key] for row in recent if key in row):.2f}  " for key, name in shown.items() if key in last
     )

@@ -60,7 +60,7 @@ def strands_model(source: str | Path | None = None, overrides: Sequence[str] = (
         plan = make_plan(config.model_copy(update={"model_path": str(source or config.model_path)}))
     with ExitStack() as opened:
         agent = opened.enter_context(closing(load_agent(replace(plan, reply_mode="free"), checkpoint)[0]))
-        memory = agent.memory
+        memory = agent.prompt_memory
         if journal and stores_episodes(type(memory)):
             memory = Continued(memory, journal)
         model = StrandsModel(agent.complete, memory, plan.config.seed)

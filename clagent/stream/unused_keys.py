@@ -23,16 +23,22 @@ def _unused_by_objectives(plan: Plan) -> Iterator[tuple[str, str]]:
     of_reward = ["algorithm", "critic", "es_manager.train", "ppo_mini_batch_size", "agent_proxy.reward_normalization"]
     of_reward += [f"actor_rollout_ref.actor.{key}" for key in actor]
     of_reward += [f"actor_rollout_ref.rollout.{key}" for key in ("rollout_filter_ratio", "state_filter_share")]
-    unread = {"rl": ["sft"], "sft": ["sft.steps", *of_reward], "sft+rl": []}
-    return ((key, f"with objective={plan.config.objective}") for key in unread[plan.config.objective])
+    unread = {
+        "rl": ["sft"],
+        "sft": ["sft.steps", "sft.hint", *of_reward],
+        "sft+rl": ["sft.hint"],
+        "distill": ["sft.steps", "sft.model_share", "actor_rollout_ref.actor.use_ref", *of_reward],
+    }
+    yield from ((key, f"with objective={plan.config.objective}") for key in unread[plan.config.objective])
+    if plan.distills_memory:
+        yield from ((key, f"while memory={plan.memory} teaches") for key in ("sft.source", "sft.hint"))
 
 
 def _unused_by_memories(plan: Plan) -> Iterator[tuple[str, str]]:
     config = plan.config
     sections = config_sections(MEMORIES[plan.memory])
-    context = getattr(getattr(config, sections[-1]), "context", plan.memory) if sections else plan.memory
-    if context != "window" and context not in MEMORIES.users_entries():
-        yield "agent_proxy.max_context_window", f"with a {context} context"
+    if plan.context != "window" and plan.context not in MEMORIES.users_entries():
+        yield "agent_proxy.max_context_window", f"with a {plan.context} context"
     unread = {section for name in MEMORIES.names() for section in config_sections(MEMORIES[name])}
     for section in sorted(unread - {*sections, "agent_proxy"}):
         yield section, f"with memory={plan.memory}"
@@ -76,7 +82,7 @@ def _unused(plan: Plan) -> Iterator[tuple[str, str]]:
     yield from ((key, f"with algorithm.adv_estimator={estimator}") for key in unread)
     if config.agent_proxy.reward_normalization.method == "identity":
         yield "agent_proxy.reward_normalization.grouping", "with reward_normalization.method=identity"
-    if not (actor.kl_loss_coef or actor.use_ref):
+    if not (actor.kl_loss_coef or actor.use_ref or config.objective == "distill"):
         yield "actor_rollout_ref.actor.kl_reference", "while kl_loss_coef is 0"
     for key in (method.model_extra or {}) if plan.method.schema else ():
         if key not in plan.method.config:

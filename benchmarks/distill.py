@@ -1,0 +1,62 @@
+"""Self-distillation on ConflictA, from a demonstration and from recalled examples: the student beside its teacher."""
+
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+from learning import finish
+from tables import Rows, main
+
+import clagent
+from clagent.eval.scores import Score, evaluate
+from clagent.rl.demonstrations import Demonstration
+from clagent.rl.distill import shown_to
+from clagent.rl.rollout import Move, RunningEpisode
+from clagent.runs.checkpoint_paths import find_checkpoint
+from clagent.stream.agent import Agent
+from clagent.stream.load import load_agent, stored_plan
+
+TASK = "ConflictA"
+WORDS = ["conflict", f"tasks=[{TASK}]", "objective=distill", "steps_per_task=30", "sft={env_groups:12,lr:0.001}"]
+WORDS += ["test_freq=10", "trainer.general_tokens=0"]
+RECALL = "experience_replay={example_selection:similar,buffer_size:200,val_frequency:0}"
+TEACHERS = {"demonstration": [], "recalled": ["memory=replay", RECALL]}
+
+
+def teacher_score(folder: Path) -> Score:
+    """The test score of the model with no adapters and the teacher's prompt, with the memory as the run left it."""
+    run, checkpoint = find_checkpoint(folder)
+    plan = stored_plan(run, {})[0]
+    with closing(cast(Agent, load_agent(plan, checkpoint)[0])) as agent, agent.learner.policy.adapters.only([]):
+        student = agent.player(plan.config.actor_rollout_ref.rollout.val_kwargs)
+
+        def with_demonstration(batch: list[RunningEpisode]) -> list[Move | None]:
+            teachers = (shown_to(student, running, Demonstration(running.env.best_plans(1))) for running in batch)
+            return [teacher([running])[0] for teacher, running in zip(teachers, batch, strict=True)]
+
+        teacher = replace(student, memory=agent.memory) if plan.distills_memory else with_demonstration
+        return evaluate(teacher, plan.tasks[TASK], "test", plan.config.es_manager.test)
+
+
+def distill(runs: Path) -> Rows:
+    rows = []
+    for name, words in TEACHERS.items():
+        start = time.process_time()
+        finish(folder := runs / f"distill_{name}", [*WORDS, *words])
+        seconds = time.process_time() - start
+        results = clagent.load_run(folder).results
+        teacher = teacher_score(folder)
+        low, high = results["intervals"][1][0]
+        rows.append(
+            {"context": name, "random": results["random"][0], "untrained": results["success"][0][0]}
+            | {"teacher": teacher.success, "student": results["success"][1][0], "low": low, "high": high}
+            | {"teacher_tokens": teacher.measures["peak_tokens"]}
+            | {"student_tokens": results["measures"][1][0]["peak_tokens"], "cpu_seconds": seconds}
+        )
+    return rows
+
+
+if __name__ == "__main__":
+    main(__doc__, distill)
