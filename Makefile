@@ -89,6 +89,7 @@ reproduce: setup ## The measured figures of the manual
 	@test -n "$$CLAGENT_TEST_DATA" || { echo "This needs CLAGENT_TEST_DATA: see nbs/manual/architecture.md."; exit 1; }
 	.venv/bin/python benchmarks/full_games.py
 	.venv/bin/python benchmarks/learning.py
+	.venv/bin/python benchmarks/text_stream.py
 	.venv/bin/python benchmarks/flagship.py
 	.venv/bin/python benchmarks/distill.py
 	.venv/bin/python benchmarks/agents.py

@@ -1,9 +1,5 @@
 """The runs behind the manual's learning figures: for each experiment, the words after `clagent run`, by folder name."""
 
-import json
-import os
-from pathlib import Path
-
 Runs = dict[str, list[str]]
 METHOD = "continual_learning.method"
 PENALTY = "actor_rollout_ref.actor.optim.penalty_step"
@@ -28,15 +24,6 @@ def _methods(name: str, words: list[str], methods: str) -> Runs:
     return {folder: run for runs in each for folder, run in runs.items()}
 
 
-def _tables(folder: Path, *tags: str) -> list[str]:
-    words = ["text_stream", f"tasks=[{','.join(tags)}]"]
-    for tag in tags:
-        train, test = (json.dumps(str(folder / f"{tag.lower()}_{part}.json")) for part in ("train", "test"))
-        settings = f"path:{train},test_path:{test},max_question_chars:120"
-        words += [f"custom_envs.{tag}={{env_type:Table,env_config:{{{settings}}}}}"]
-    return words
-
-
 def experiments() -> dict[str, Runs]:
     critic = [
         "quickstart",
@@ -53,7 +40,8 @@ def experiments() -> dict[str, Runs]:
     tuning = [*short, "seed=100", untested[2], f"{PENALTY}=separate"]
     quickstart = _methods("quickstart", ["quickstart"], "olora")
     controls = _methods("conflict", ["conflict"], "baseline inclora olora")
-    found = {
+    houses = ["conflict_stream", "generated_stream={length:10,conflict:1,recurrence:0}", "steps_per_task=20"]
+    return {
         "quickstart": quickstart,
         "critic": {"critic": critic},
         "tuning": {
@@ -76,15 +64,13 @@ def experiments() -> dict[str, Runs]:
         | _seeded("conflict_rank16", "conflict", "lora.rank=16", "lora.alpha=64")
         | _seeded("conflict_lambda_low", "conflict", "method=olora", "lambda_ortho=0.005")
         | _seeded("conflict_lambda_high", "conflict", "method=olora", "lambda_ortho=50"),
+        "houses": {
+            f"houses_{method}_0": [*houses, f"method={method}", "seed=0", "test_freq=0"]
+            for method in ("routed", "baseline", "olora", "inflora", "rehearsal")
+        },
         "methods": quickstart | _methods("quickstart", ["quickstart"], "baseline mix replay"),
         "footprint": {
             f"footprint_{n}": ["conflict", "method=olora", f"steps_per_task={{ConflictA:{20 * n},ConflictB:{60 * n}}}"]
             for n in (1, 10)
         },
     }
-    if data := os.environ.get("CLAGENT_TEST_DATA"):
-        folder = Path(data, "text_stream")
-        found["tables"] = {"tables": [*_tables(folder, "AGNews", "DBpedia"), "steps_per_task={AGNews:40,DBpedia:15}"]}
-        stream = _tables(folder, "DBpedia", "Amazon", "AGNews")
-        found["text_stream"] = _methods("text", stream, "baseline inclora olora mix")
-    return found

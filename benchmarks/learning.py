@@ -91,7 +91,7 @@ def _footprint(run: clagent.Run) -> list[dict[str, Any]]:
     return [row | {"checkpoint_share": saving / metrics["timing_s/total"].max()} | _cost(run)]
 
 
-TABLES = {"quickstart": _scores, "critic": _scores, "tables": _scores, "footprint": _footprint}
+TABLES = {"quickstart": _scores, "critic": _scores, "footprint": _footprint}
 TABLES |= {"tuning": _validation, "penalty_step": _validation}
 
 
@@ -112,7 +112,7 @@ def collect(name: str, folders: list[Path], figures: Path) -> str:
 def main() -> None:
     known, system = experiments(), load_config().system
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(known)}; those on tables need CLAGENT_TEST_DATA")
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(known)}")
     parser.add_argument("--jobs", type=int, default=2, help="runs side by side, each with one thread and 2 GB")
     args = parser.parse_args()
     if stray := set(args.names) - set(known):

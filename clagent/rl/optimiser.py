@@ -141,7 +141,8 @@ class Optimiser:
         self._descend(penalty_gradients)
         updates = {key: weight - before[key] for key, weight in self.weights.items()}
         for key, update in _changed(updates, hooks.change_updates).items():
-            self.weights[key].copy_(before[key] + update)
+            weight = self.weights[key]  # an entry that was left alone is not rounded again
+            weight.copy_(weight.where(update == weight - before[key], before[key] + update))
 
     def clear(self) -> None:
         "Drop the gradient so far."

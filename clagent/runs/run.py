@@ -56,6 +56,10 @@ class Run:
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(os.path.expanduser(folder)).absolute()
 
+    def __fspath__(self) -> str:
+        "So a run can be given wherever its folder can."
+        return str(self.folder)
+
     @property
     def results(self) -> dict[str, Any]:
         results = self._recorded()
