@@ -140,6 +140,16 @@ def test_demonstrations_and_then_thoughts_before_choices(server, train):
     assert rewarded["rollout/logprob_gap"] < 2e-3
 
 
+@pytest.mark.parametrize("method", ["routed", "gated", "projection"])
+def test_the_server_has_the_adapters_that_a_method_chooses_or_merges(server, train, method):
+    words = f"method={method}", "tasks=[MiniSokoban,MiniFrozenLake]", "actor_rollout_ref.actor.optim.lr=0.02"
+    words += "actor_rollout_ref.rollout.val_kwargs.temperature=0", "es_manager.test.env_groups=8", "test_freq=0"
+    run = train(*server.words, *words)
+    assert all(row["rollout/logprob_gap"] < 2e-3 for row in run.rows()[1:])
+    here = clagent.evaluate(run, ["sampler=local"])
+    assert (here["success"], here["measures"]) == (run.results["success"][-1], run.results["measures"][-1])
+
+
 def test_self_distillation_learns_from_the_servers_samples(server, train):
     words = "tasks=[MiniBandit]", "objective=distill", "sft={env_groups:4,lr:0.01}", "agent_proxy.thought_tokens=4"
     for row in train(*server.words, *words).rows()[1:]:

@@ -76,7 +76,7 @@ class MethodPolicy:
     def _by_sample(
         self, samples: Sequence[Sample], adapters: Sequence[str] | None, read: Callable[[ForwardPass], Sequence[Tensor]]
     ) -> list[list[Tensor]]:
-        found = {}
+        found: dict[int, list[Tensor]] = {}
         with self._using(adapters):
             budget = 2**62 if torch.is_grad_enabled() else self._budget  # a gradient keeps every part's memory anyway
             for part in micro_batches(self._policy, samples, budget):
@@ -123,7 +123,7 @@ class MethodPolicy:
         whole = ((chat.end, *chat.encode(text or " ")) for text in texts)  # the first token's state says nothing
         paths = [path if len(path) <= tokens else path[: tokens // 2] + path[-tokens // 2 :] for path in whole]
         states_of: Any = tree_states if self._policy.supports_tree_attention else padded_states
-        means = {}
+        means: dict[int, Tensor] = {}
         with self._using([]), first_blocks(model, next(iter(self.adapters.layers)), blocks):
             for part in pack(paths, self._budget):
                 tree = PrefixTree(paths[index] for index in part)

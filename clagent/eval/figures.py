@@ -40,7 +40,7 @@ _Rows = Sequence[Mapping[str, Any]]
 
 
 def _colour(results: Mapping[str, Any], tag: str) -> tuple[float, ...]:
-    return matplotlib.colormaps["tab10"](results["tasks"].index(tag) % 10)
+    return tuple(matplotlib.colormaps["tab10"](results["tasks"].index(tag) % 10))
 
 
 def _task_lines(

@@ -73,7 +73,8 @@ class _Routed(BaseCLMethod):
     def choose_adapters(self, openings: Sequence[Opening]) -> list[list[str]]:
         if not self.tasks:  # before training there is the first adapter, with any warm start
             return [self.adapters.names] * len(openings)
-        return _best(self.tasks, *map(self._features, zip(*openings, strict=True)))
+        with self.adapters.only([]):  # one switch for both
+            return _best(self.tasks, *map(self._features, zip(*openings, strict=True)))
 
     def state_dict(self) -> dict[str, Any]:
         return {"routes": list(self.tasks)} | {

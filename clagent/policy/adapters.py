@@ -211,11 +211,13 @@ class Adapters:
     def only(self, names: Sequence[str]) -> Iterator[None]:
         "Run with just these adapters. With none, this is the base model."
         before = self.running
-        self.set_running(names)
+        if list(names) != before:  # a switch goes through every adapter of every layer
+            self.set_running(names)
         try:
             yield
         finally:
-            self.set_running(before)
+            if self.running != before:
+                self.set_running(before)
 
     def matrices(self, names: Sequence[str]) -> dict[str, tuple[Tensor, Tensor]]:
         "By layer, an A and a B such that these adapters together add `B @ A` to its weight."

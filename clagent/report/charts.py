@@ -253,7 +253,7 @@ def _balance(comparison: Comparison, rows: _Rows) -> Figure:
     score = _score_name(comparison)
     for group, entry in zip(comparison.groups, comparison.summary["groups"], strict=True):
         if points := _where(rows, group=group.label):
-            style = _style(group.place) | {"linestyle": ""}
+            style: dict[str, Any] = _style(group.place) | {"linestyle": ""}
             x, y = [row[key] for row in points], [row["retention"] for row in points]
             axes.plot(x, y, markersize=4, alpha=0.35, **style)
             means = (entry["measures"][name]["mean"] for name in (key, "retention"))

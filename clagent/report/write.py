@@ -66,7 +66,8 @@ def markdown(report: Mapping[str, Any], pictures: bool = True) -> str:
     for number, summary in enumerate(report["comparisons"], 1):
         blocks += [f"## {number}. {_md(_title(summary))}", *(f"**{_md(text)}**" for text in summary["cautions"])]
         for table in tables(summary):
-            rows = [[_md(str(cell)) for cell in row] for section in [[table.head], *table.sections] for row in section]
+            rows = [list(map(_md, table.head))]
+            rows += [[_md(str(cell)) for cell in row] for section in table.sections for row in section]
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
             rows.insert(1, ["-" * width for width in widths])
             blocks.append(f"{_md(table.caption)}.")

@@ -35,7 +35,7 @@ def export_router(folder: Path, method: BaseCLMethod, policy: Policy, config: Co
             save_peft_adapter(policy.adapters, folder / name, config.model_path)
     settings = with_absolute_paths(config).model_dump(include=set(_SETTINGS))
     settings["continual_learning"] = {"method": settings["continual_learning"]["method"]}
-    learner = LocalLearner(policy, Config(**settings | _NO_CRITIC))
+    learner = LocalLearner(policy, validate(Config, settings | _NO_CRITIC))
     save_checkpoint(folder / "router", learner, {"method": method}, {"step": 0, "settings": without_secrets(settings)})
 
 # %% ../../nbs/stream/router_export.ipynb #334436b4

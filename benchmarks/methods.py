@@ -1,15 +1,19 @@
-"""Self-distillation on ConflictA, from a demonstration and from recalled examples: the student beside its teacher."""
+"""Self-distillation on ConflictA, with the student beside its teacher; and what routing costs among ten houses."""
 
 import time
 from contextlib import closing
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
+from statistics import median
 from typing import cast
 
+from experiments import experiments
 from learning import finish
 from tables import Rows, main
 
 import clagent
+from clagent.continual.routing import routes
 from clagent.eval.scores import Score, evaluate
 from clagent.rl.demonstrations import Demonstration
 from clagent.rl.distill import shown_to
@@ -17,6 +21,7 @@ from clagent.rl.rollout import Move, RunningEpisode
 from clagent.runs.checkpoint_paths import find_checkpoint
 from clagent.stream.agent import Agent
 from clagent.stream.load import load_agent, stored_plan
+from clagent.stream.loop import take_step
 
 TASK = "ConflictA"
 WORDS = ["conflict", f"tasks=[{TASK}]", "objective=distill", "steps_per_task=30", "sft={env_groups:12,lr:0.001}"]
@@ -58,5 +63,22 @@ def distill(runs: Path) -> Rows:
     return rows
 
 
+def routing(runs: Path) -> Rows:
+    """Training is not routed. This is what it would cost to route as many problems as a step has."""
+    finish(folder := runs / "houses_routed_0", experiments()["houses"]["houses_routed_0"])
+    run, checkpoint = find_checkpoint(folder)
+    plan = stored_plan(run, {})[0]
+    routed, stepped = [], []
+    with closing(load_agent(plan, checkpoint)[0]) as agent:
+        for step, tag in enumerate(plan.tasks, 1):
+            openings = list(islice(agent.openings(tag), plan.config.es_manager.train.env_groups))
+            start = time.process_time()
+            routes(plan.method, openings)
+            routed.append((middle := time.process_time()) - start)
+            take_step(agent, tag, step)
+            stepped.append(time.process_time() - middle)
+    return [{"routing_s": median(routed), "step_s": median(stepped), "share": median(routed) / median(stepped)}]
+
+
 if __name__ == "__main__":
-    main(__doc__, distill)
+    main(__doc__, distill, routing)
