@@ -1,6 +1,7 @@
 """What a methods researcher can do through the documented names, in whole runs."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -58,6 +59,50 @@ def test_a_parameter_that_nothing_would_train_stops_the_run(train):
         train("method=loose")
 
 
+def test_an_own_parameter_with_no_penalty_is_warned_of(train):
+    @clagent.register_cl_method("idle")
+    class Idle(clagent.BaseCLMethod):
+        def on_task_start(self, task_idx, task_name, checkpoint_path=None):
+            self.adapters.add_parameter("gate", 0.0)
+
+    with pytest.warns(clagent.ClagentWarning, match="parameter gate is not trained"):
+        train("method=idle", "tasks=[Colours]", "steps_per_task=1")
+
+
+def test_a_step_hook_can_take_a_gradient_of_its_own(train):
+    @clagent.register_cl_method("parrot")
+    class Parrot(clagent.BaseCLMethod):
+        scores = []
+
+        def change_gradients(self, gradients):
+            weights = self.adapters.trainable()
+            with torch.enable_grad():
+                loss = -self.policy.score([self.policy.as_sample("Up", "Down")]).sum()
+                self.scores.append(-loss.item())
+                return dict(zip(weights, torch.autograd.grad(loss, list(weights.values())), strict=True))
+
+    train("method=parrot", "tasks=[Colours]")
+    assert Parrot.scores[0] < Parrot.scores[1]
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda policy: policy.as_sample([{"role": "user", "content": "Up"}], "Down"),
+        lambda policy: policy.generate([("user", "Up")]),
+        lambda policy: policy.features("Up"),
+    ],
+)
+def test_a_prompt_of_another_form_is_refused(ask, train):
+    @clagent.register_cl_method("asking")
+    class Asking(clagent.BaseCLMethod):
+        def on_task_start(self, task_idx, task_name, checkpoint_path=None):
+            ask(self.policy)
+
+    with pytest.raises(clagent.RunError, match=r"pairs of a role and a text|a list of texts"):
+        train("method=asking", "tasks=[Colours]")
+
+
 def test_no_part_of_a_projected_update_leaks_through_adamw(train):
     run = train("method=projection", "actor_rollout_ref.actor.optim.weight_decay=0.1", "steps_per_task=4")
     bases = load_file(run.folder / "checkpoints/global_step_8/actor/method.safetensors")
@@ -107,6 +152,20 @@ def test_the_export_has_peft_adapters_and_their_router(run, tiny, tmp_path):
         for name in ("out/adapter_0", "out/adapter_1", "one")
     )
     assert torch.equal(second, chosen) and not torch.equal(first, chosen)
+
+
+def test_an_exported_router_has_the_runs_seed_and_chat_template(train, tiny, tmp_path):
+    @clagent.register_cl_method("by_seed")
+    class BySeed(clagent.BaseCLMethod):
+        def choose_adapters(self, openings):
+            return [self.adapters.names if self.seed == 7 else []] * len(openings)
+
+    model = shutil.copytree(tiny, tmp_path / "model")
+    template = (model / "chat_template.jinja").rename(tmp_path / "template.jinja")
+    run = train("method=by_seed", "seed=7", f"model_path={model}", f"chat_template={template}", "tasks=[Colours]")
+    folder = export_adapter(run.folder, tmp_path / "out")
+    template.unlink()
+    assert clagent.load_router(folder)("Up") == ["adapter_0"]
 
 
 def test_the_strands_model_chooses_from_the_input(run):

@@ -37,6 +37,8 @@ class MethodPolicy:
 
     def _prompt(self, prompt: str | Sequence[Message]) -> Tokens:
         messages = [("user", prompt)] if isinstance(prompt, str) else prompt
+        if not messages or not all(isinstance(message, tuple | list) and len(message) == 2 for message in messages):
+            raise RunError(f"A prompt is a text, or pairs of a role and a text, and not {repr(prompt)[:200]}.")
         return self._policy.chat.prompt(tuple((role, text) for role, text in messages))
 
     def as_sample(self, prompt: str | Sequence[Message], reply: str) -> Sample:
@@ -118,6 +120,8 @@ class MethodPolicy:
         """For each text, the mean of the base model's normalised states after so many `blocks`. Shape (texts, width).
 
         A text of more than `tokens` loses its middle."""
+        if isinstance(texts, str):
+            raise RunError("features takes a list of texts.")
         chat = self._policy.chat
         model = self._policy.model
         whole = ((chat.end, *chat.encode(text or " ")) for text in texts)  # the first token's state says nothing

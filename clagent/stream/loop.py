@@ -13,7 +13,7 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
-from ..continual.base import overrides_hook
+from ..continual.base import overrides_hook, step_hooks
 from ..core.errors import ClagentWarning, RunError
 from ..core.records import Episode
 from ..eval.perplexity import general_ability
@@ -63,6 +63,13 @@ def _warn_if_trimmed(episodes: Sequence[Episode], kind: str) -> None:
     if any(episode.trimmed for episode in episodes):
         notice = f"{kind} episodes of {episodes[0].task} lost their oldest turns to fit max_model_len."
         warnings.warn(notice, ClagentWarning, stacklevel=1)
+
+
+def _warn_if_untrained(agent: BaseAgent) -> None:
+    if agent.learner and not step_hooks(agent.plan.method):
+        for name in (name for name in agent.learner.policy.adapters.parameters if not name.endswith(".scale")):
+            notice = f"The method's parameter {name} is not trained: the task's loss does not use it. Define penalty()."
+            warnings.warn(notice, ClagentWarning, stacklevel=1)
 
 
 def _weights_version(agent: BaseAgent) -> object:
@@ -130,6 +137,7 @@ class StreamTrainer:
         with seeded(self.loop.seed, "start", index):
             self.plan.method.on_task_start(index, stage.task, previous)
             self.plan.method.on_task_inputs(filter(None, chain.from_iterable(in_turn)))
+        _warn_if_untrained(self.agent)
         self.agent.start_task()
 
     def _task_trained(self, index: int) -> None:

@@ -19,13 +19,13 @@ from ..core.errors import InputError
 from ..core.records import Opening
 from ..policy.adapters import save_peft_adapter
 from ..policy.model import Policy, load_policy
-from ..policy.model_files import with_absolute_paths
+from ..policy.model_files import read_template, with_absolute_paths
 from ..rl.learner import LocalLearner
 from ..runs.checkpoint import load_checkpoint, save_checkpoint
 from ..runs.results import read_record, report_damage
 
 # %% ../../nbs/stream/router_export.ipynb #9c7bf907
-_SETTINGS = "model_path", "tokenizer_path", "lora", "continual_learning"
+_SETTINGS = "model_path", "tokenizer_path", "chat_template", "seed", "lora", "continual_learning"
 _NO_CRITIC = {"algorithm": {"adv_estimator": "grpo"}}
 
 
@@ -35,6 +35,8 @@ def export_router(folder: Path, method: BaseCLMethod, policy: Policy, config: Co
             save_peft_adapter(policy.adapters, folder / name, config.model_path)
     settings = with_absolute_paths(config).model_dump(include=set(_SETTINGS))
     settings["continual_learning"] = {"method": settings["continual_learning"]["method"]}
+    if config.chat_template:
+        settings["chat_template"] = read_template(config.chat_template)  # its file may not travel with the export
     learner = LocalLearner(policy, validate(Config, settings | _NO_CRITIC))
     save_checkpoint(folder / "router", learner, {"method": method}, {"step": 0, "settings": without_secrets(settings)})
 
