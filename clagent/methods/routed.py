@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/methods/routed.ipynb #55054ce6
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from itertools import islice
@@ -37,6 +38,12 @@ def _best(tasks: dict[str, _Task], instructions: "Tensor", messages: "Tensor") -
         chosen.append([max(ranked, key=ranked.__getitem__)] if ranked else [])
     return chosen
 
+# %% ../../nbs/methods/routed.ipynb #49d12697
+def _marked(features: "Tensor", texts: Sequence[str]) -> "Tensor":
+    width = features.shape[1]
+    drawn = [list(hashlib.shake_128(text.encode(errors="replace")).digest(width)) for text in texts]
+    return features + (features.new_tensor(drawn) / 255 - 0.5) * 0.2 / width**0.5
+
 # %% ../../nbs/methods/routed.ipynb #9c6023b2
 class _RoutedSettings(Settings):
     router_blocks: int = Field(4, ge=1, le=1000, strict=True)
@@ -59,9 +66,13 @@ class _Routed(BaseCLMethod):
         features = self.policy.features(texts, self.config["router_blocks"]).cpu()
         return adaptive_avg_pool1d(features, min(features.shape[1], self._WIDTH))
 
+    def _described(self, instructions: Sequence[str], messages: Sequence[str]) -> tuple["Tensor", "Tensor"]:
+        with self.adapters.only([]):  # one switch for both
+            return _marked(self._features(instructions), instructions), self._features(messages)
+
     def on_task_inputs(self, openings: Iterator[Opening]) -> None:
         columns = zip(*islice(openings, self._INPUTS), strict=True)
-        instructions, messages = (self._features(list(dict.fromkeys(texts))) for texts in columns)
+        instructions, messages = self._described(*(list(dict.fromkeys(texts)) for texts in columns))
         for name, task in self.tasks.items():
             if task.instruction.is_source_of(instructions) and task.message.is_source_of(messages):
                 self.adapters.set_trainable([name])
@@ -73,8 +84,7 @@ class _Routed(BaseCLMethod):
     def choose_adapters(self, openings: Sequence[Opening]) -> list[list[str]]:
         if not self.tasks:  # before training there is the first adapter, with any warm start
             return [self.adapters.names] * len(openings)
-        with self.adapters.only([]):  # one switch for both
-            return _best(self.tasks, *map(self._features, zip(*openings, strict=True)))
+        return _best(self.tasks, *self._described(*zip(*openings, strict=True)))
 
     def state_dict(self) -> dict[str, Any]:
         return {"routes": list(self.tasks)} | {
