@@ -87,7 +87,7 @@ def data(isolated):
 
 
 @pytest.fixture(scope="session")
-def small(tiny):
+def small(tiny, minilm):
     """Overrides for a run of a few seconds, whatever the presets are tuned to."""
     sizes = {"train": (4, 4), "val": (2, 1), "test": (4, 1)}
     return [

@@ -81,7 +81,7 @@ def test_the_solvers_searches_find_most_answers(name, data):
     assert sum(found) > 0.7 * len(found)
 
 
-@pytest.mark.parametrize(("retriever", "finds"), [("bm25", False), ("dense", True)])
+@pytest.mark.parametrize(("retriever", "finds"), [("bm25", False), ("dense", True), ("hybrid", True)])
 def test_dense_search_finds_a_document_by_its_meaning(retriever, finds, minilm, tmp_path):
     (tmp_path / "notes").mkdir()
     for name, text in ("1", "My cat sleeps all day."), ("2", "The invoice is overdue."):

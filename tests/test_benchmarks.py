@@ -392,12 +392,14 @@ def locomo(root, nested):
     return root / "locomo"
 
 
-@pytest.mark.parametrize(("memory", "f1", "recall"), [("full", 1, 1), ("window", 0.5, 0), ("mem0", 1, 1)])
+@pytest.mark.parametrize(
+    ("memory", "f1", "recall"), [("full", 1, 1), ("window", 0.5, 0), ("mem0", 1, 1), ("graph", 1, 1)]
+)
 def test_locomo_gives_each_conversation_a_memory_of_its_own(memory, f1, recall, answer, server, minilm, tmp_path):
-    words = [f"memory={memory}", *["mem0.top_k=1"] * (memory == "mem0")]
+    words = [f"memory={memory}", *[f"{memory}.top_k=1"] * (memory in ("mem0", "graph"))]
     results = answer("locomo", locomo(tmp_path, nested=memory == "full"), *words).results
     assert (results["f1"], results["evidence_recall"]) == (f1, recall)
-    assert ("day 8" in str(server.seen[0].body)) == (memory != "mem0")
+    assert ("day 8" in str(server.seen[0].body)) == (memory in ("full", "window"))
 
 
 def test_locomos_real_evidence_is_found_however_it_is_spelt(data):

@@ -182,10 +182,13 @@ FULL_SIZE = {
     "es_manager.train.group_size": 16,
     "es_manager.val.env_groups": 32,
     "es_manager.val.group_size": 16,
-    "experience_replay.buffer_size": 20,
-    "experience_replay.val_frequency": 5,
     "experience_replay.max_examples_in_prompt": 3,
 }
+
+
+def test_the_replay_preset_has_the_buffer_of_cl_agent(dry_run):
+    wanted = {"buffer_size": 20, "val_frequency": 5, "example_selection": "random", "refresh": False}
+    assert wanted.items() <= dry_run("experience_replay").experience_replay.model_dump().items()
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def recalled(memory, text):
 
 
 @pytest.mark.parametrize("name", ["replay", "graph", "replay+graph"])
-def test_a_memory_outlives_a_full_disk(name, tmp_path):
+def test_a_memory_outlives_a_full_disk(name, minilm, tmp_path):
     with closing(clagent.make_memory(name, tmp_path)) as memory:
         agent = clagent.build_agent(StrandsModel(lambda *_, **options: TextReply("Noted.", 0, 0)), memory)
         tell(agent, "Tea is at four.")

@@ -89,7 +89,7 @@ def keys(schema, prefix=""):
 
 def registered():
     yield from (f"preset {name}" for name in presets())
-    yield from (f"memory {name}" for name in MEMORIES.names())
+    yield from (f"memory {name}" for name in [*MEMORIES.names(), "replay+graph"] if MEMORIES[name])
     yield from (f"tool {name}" for name in TOOLS.names())
     for name in METHODS.names():
         yield " ".join(["method", name, *(METHODS[name].schema.model_fields if METHODS[name].schema else ())])

@@ -87,6 +87,16 @@ SEEN_IN = {
     "nbs/memory/mem0.ipynb": {
         'test_eq(recalled(other, "A wide river."), [])': "mem0.user_id",
         "with opened(None, infer=True)": "mem0.infer",
+        "with opened(folder, capacity=2)": "mem0.capacity",
+    },
+    "nbs/memory/replay.ipynb": {
+        'example(filled(embedder=None), "loft")': "experience_replay.embedder",
+        'example_selection="recent", refresh=False': "experience_replay.refresh",
+    },
+    "nbs/memory/graph.ipynb": {'Config(graph={"embedder": None})': "graph.embedder"},
+    "tests/test_memories.py": {
+        "test_a_key_of_the_episodic_memory": "episodic.neighbours episodic.strength episodic.gamma episodic.embedder",
+        "test_documents_are_found_by_meaning_on_request": "tools.embedder",
     },
     "nbs/memory/mem0_store.ipynb": {'test_eq(store.search("When do we drink?"), ["Tea is at four."])': "mem0.top_k"},
     "nbs/backends/ray/cluster.ipynb": {

@@ -276,6 +276,8 @@ EFFECTS = {
     "experience_replay.max_examples_in_prompt": (1, shown("From a won episode"), (3, 1), REPLAY),
     "experience_replay.example_selection": ("recent", examples, ne, REPLAY),
     "experience_replay.context": ("current", peak, gt, (*TURNS, *REPLAY)),
+    "episodic.capacity": (2, metric("train/situations", 2), lambda old, new: old > new == 2, ("memory=episodic",)),
+    "episodic.context": ("current", peak, gt, (*TURNS, "memory=episodic")),
     "mem1.state_tokens": (4, metric("train/response_length"), gt, MEM1),
     "mem1.blank": ("true", peak, gt, MEM1),
     "graph.capacity": (2, metric("train/facts", 2), lambda old, new: old > new == 2, GRAPH),

@@ -15,7 +15,7 @@ import pytest
 pytestmark = pytest.mark.wheel
 ROOT = Path(__file__).resolve().parents[1]
 # Python starts as if only the base install were there.
-OPTIONAL = "ray vllm verl trl strands mem0 openai torchrl pyoxigraph sentence_transformers gymnasium datasets fastcore"
+OPTIONAL = "ray vllm verl trl strands mem0 openai torchrl pyoxigraph gymnasium datasets fastcore"
 BASE_ONLY = f"import sys; sys.modules.update(dict.fromkeys({OPTIONAL.split()}))"
 
 

@@ -75,6 +75,7 @@ class StrandsModel(TextModel):
         self.seed = seed
         self._past = past
         self.close: Callable[[], None] = lambda: None
+        self.queries: dict[str, str] = {}  # what the memory is asked in place of a message that holds more
         self.trimmed = False  # whether some prompt has lost turns in order to fit
         self.remembers = False  # whether an agent that is built on it gives each exchange to the memory
 
@@ -88,7 +89,8 @@ class StrandsModel(TextModel):
         conversation = replace(conversation, past=[*self._past, *conversation.past])
         seed = derive_seed(self.seed, len(conversation.past))
         state_tokens = self.memory.state_tokens
-        prompts = self.memory.prompts(conversation)
+        query = self.queries.get(conversation.message, conversation.observation)
+        prompts = self.memory.prompts(replace(conversation, observation=query))
         return trim_to_fit(prompts, lambda messages: complete(messages, seed, state_tokens=state_tokens), self)
 
 # %% ../../nbs/agents/model.ipynb #32081ea2

@@ -152,6 +152,7 @@ def _reply_to(
     model = StrandsModel(trace, memory, derive_seed(config.seed, item.id, repeat), past)
     model.max_turns = config.benchmark.max_turns
     prompt = _prompt(item, config)
+    model.queries[prompt] = item.question
     answer = start_agent(_agent_for(item, config, model, trace), prompt)
     reply = trace.wait_for(answer, CALL_TIMEOUTS * config.tools.timeout)
     cut = any(last.cut_short for _, last in trace.calls[-1:])

@@ -21,6 +21,8 @@ class GraphMemory(Settings):
     "Steps after which a fact that was not used is half as important."
     top_k: Annotated[int, Field(ge=1, le=1000, strict=True)] = 3
     "Facts that `memory=graph` shows in a prompt."
+    embedder: str | None = MINILM
+    "The sentence-transformers model with which it finds them. With null, only words count."
     context: Literal["full", "window", "current"] = "full"
     "How much of the agent's own episode follows them."
 

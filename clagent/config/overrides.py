@@ -16,7 +16,6 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from .training import ExperienceReplay
 from ..core.errors import InputError, unknown_name_error
 from ..files.rows import MAX_DEPTH, check_limit
 from ..files.text import read_text
@@ -41,11 +40,12 @@ def _nested(key: str, value: Any) -> Layer:
 
 # %% ../../nbs/config/overrides.ipynb #876b5f75
 _METHOD = "continual_learning.method"
+_OF_REPLAY = "buffer_size", "val_frequency", "max_examples_in_prompt", "example_selection"
 _SHORT = {
     "method": _METHOD,
     **{key: f"{_METHOD}.{key}" for key in ("lambda_ortho", "lambda_l2", "lora_rank")},
     **{key: f"continual_learning.{key}" for key in ("steps_per_task", "task_order", "resume_checkpoint")},
-    **{key: f"experience_replay.{key}" for key in ExperienceReplay.model_fields if key != "context"},
+    **{key: f"experience_replay.{key}" for key in _OF_REPLAY},
     **{key: f"trainer.{key}" for key in ("total_training_steps", "test_freq", "save_freq")},
 }
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from .agents import Benchmark, Mem0, Mem1, Tools
+from .agents import MINILM, Benchmark, Episodic, Mem0, Mem1, Tools
 from .graph import GraphMemory, Kg
 from .schema import Count, NonNegative, Positive, Proportion, Settings
 
@@ -240,14 +240,18 @@ class Trainer(Settings):
 
 # %% ../../nbs/config/training.ipynb #53870854
 class ExperienceReplay(Settings):
-    buffer_size: Count = 20
-    "Won episodes that each task may add to the buffer."
-    val_frequency: Annotated[int, Field(ge=0, strict=True)] = 5
+    buffer_size: Count = 1000
+    "Won episodes that each task may have in the buffer."
+    refresh: bool = True
+    "Let newer episodes take the place of outdated and of the least useful ones. If false, the first stay for good."
+    val_frequency: Annotated[int, Field(ge=0, strict=True)] = 0
     "Add at most this many in a step, and validate at each multiple. 0 does neither."
     max_examples_in_prompt: Count = 3
     "Episodes shown in a prompt."
-    example_selection: Literal["random", "recent", "best", "similar"] = "random"
-    "Which are shown: `best` by reward, `similar` by the words of the observation."
+    example_selection: Literal["random", "recent", "best", "similar"] = "similar"
+    "Which are shown: `best` by reward, `similar` by the observation."
+    embedder: str | None = MINILM
+    "The sentence-transformers model for `similar`. With null, only words count."
     context: Literal["full", "window", "current"] = "full"
     "How much of the agent's own episode follows the examples."
 
@@ -365,7 +369,7 @@ class Config(Settings):
     objective: Literal["rl", "sft", "sft+rl", "distill"] = "rl"
     "What each stage learns from: reward, demonstrations, both in turn, or the model itself with more in its prompt."
     memory: str = "full"
-    "What a prompt holds: `full`, `window`, `current`, `replay`, `mem0`, `mem1`, `graph` or `replay+graph`."
+    "`full`, `window`, `current`, `replay`, `episodic`, `mem0`, `mem1` or `graph`, or several with `+` between."
     plugins: list[str] = Field(default_factory=list)
     "Python files or notebooks that register environments, methods, memories, tools and agents."
     trust: bool = False
@@ -387,6 +391,7 @@ class Config(Settings):
     algorithm: Algorithm = Algorithm()
     continual_learning: ContinualLearning = ContinualLearning()
     experience_replay: ExperienceReplay = ExperienceReplay()
+    episodic: Episodic = Episodic()
     mem0: Mem0 = Mem0()
     mem1: Mem1 = Mem1()
     graph: GraphMemory = GraphMemory()

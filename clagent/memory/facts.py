@@ -7,7 +7,6 @@ __all__ = ['Triple', 'Fact', 'FactStore']
 
 # %% ../../nbs/memory/facts.ipynb #61482010
 import heapq
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
@@ -17,6 +16,7 @@ from typing import Any
 from ..config.graph import GraphMemory
 from ..core.errors import InputError
 from ..files.journal import Journal
+from .store import usefulness
 
 # %% ../../nbs/memory/facts.ipynb #182ff735
 Triple = tuple[str, str, str]
@@ -73,8 +73,7 @@ class FactStore:
         return [fact for fact in self.all.values() if fact.source == source]
 
     def importance(self, fact: Fact) -> float:
-        "As a logarithm to the base 2, which does not underflow."
-        return math.log2(1 + fact.uses) - (self.step - fact.used) / self.settings.half_life
+        return usefulness(fact.uses, self.step - fact.used, self.settings.half_life)
 
     def store(self, triples: Iterable[Triple], source: str) -> int:
         "Add the `triples` that are new, in place of the least important facts if need be. Returns how many."

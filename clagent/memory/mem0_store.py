@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['user_sections', 'Mem0Store', 'JournalledMem0']
 
-# %% ../../nbs/memory/mem0_store.ipynb #9d22956c
+# %% ../../nbs/memory/mem0_store.ipynb #1720f3e2
 import base64
 import hashlib
+import heapq
 import logging
 import os
 import re
@@ -16,20 +17,24 @@ import tempfile
 import uuid
 import warnings
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from ..config.agents import Mem0
 from ..config.yaml import read_yaml
 from ..core.embedding import loading_options
 from ..core.errors import InputError, RunError, unknown_name_error
 from ..core.optional import no_progress_bar, require
+from ..core.retrieval import Retriever, Vectors
 from ..files.journal import Journal
+from .store import usefulness
 
 # %% ../../nbs/memory/mem0_store.ipynb #8173e5d7
 _SECTIONS = "vector_store", "llm", "embedder", "reranker", "history_db_path", "version", "custom_instructions"
@@ -81,6 +86,11 @@ def _failing(kind: type[Exception], action: str) -> Iterator[None]:
         raise kind(f"mem0 cannot {action}: {type(error).__name__}: {error}") from error
 
 # %% ../../nbs/memory/mem0_store.ipynb #5da903d1
+def _unit(vectors: Sequence[Sequence[float]]) -> Vectors:
+    rows = np.array(vectors, np.float32)
+    return np.asarray(rows / np.linalg.norm(rows, axis=-1, keepdims=True).clip(min=1e-12))
+
+# %% ../../nbs/memory/mem0_store.ipynb #a27e8ed7
 _LISTED = 10_000  # memories at a time
 
 
@@ -102,15 +112,37 @@ class Mem0Store:
         embedder = self._mem0.embedding_model
         embedder.embed = lru_cache(maxsize=1024)(embedder.embed)
         embedder.embed_batch = lambda texts, action="add": [embedder.embed(text, action) for text in texts]
+        self._keys: dict[str, str] = {}  # mem0's id for each text
+        self._retriever = Retriever[str]()
         if self._private:
-            search = self._mem0.vector_store.search
-            self._mem0.vector_store.search = lambda query, vectors, top_k=5, filters=None: search(query, vectors, top_k)
+            self._mem0.vector_store.search = self._candidates
 
-    def add(self, text: str) -> dict[str, list[float]]:
+    def _candidates(self, query: str, vectors: list[float], top_k: int = 5, filters: Any = None) -> list[Any]:
+        "As a vector store's `search`. The scores fall from 1 with the rank, and stay above mem0's threshold."
+        keys = [self._keys[text] for text in self._retriever.search(query, top_k, _unit([vectors])[0])]
+        return [
+            SimpleNamespace(id=key, score=1 - rank / (2 * top_k), payload=self._mem0.vector_store.get(key).payload)
+            for rank, key in enumerate(keys)
+        ]
+
+    def _index(self, memories: Mapping[str, list[float]], sections: Sequence[int]) -> None:
+        if self._private and memories:
+            self._retriever.add({text: text for text in memories}, _unit(list(memories.values())), sections)
+
+    def add(self, text: str, section: int = 0) -> dict[str, list[float]]:
         "Store `text`, or the facts in it. Returns each new memory with its vector."
         with _failing(RunError, "store a memory"):
             added = self._mem0.add(text, **self._ids, infer=self._settings.infer)["results"]
-            return {one["memory"]: self._mem0.embedding_model.embed(one["memory"], "add") for one in added}
+            memories = {one["memory"]: self._mem0.embedding_model.embed(one["memory"], "add") for one in added}
+        self._keys |= {one["memory"]: one["id"] for one in added}
+        self._index(memories, [section] * len(memories))
+        return memories
+
+    def remove(self, texts: Sequence[str]) -> None:
+        self._retriever.remove([text for text in texts if text in self._retriever.rows])
+        with _failing(RunError, "delete a memory"):
+            for text in texts:
+                self._mem0.delete(self._keys.pop(text))
 
     def search(self, query: str) -> list[str]:
         "The nearest memories, the best first."
@@ -123,7 +155,7 @@ class Mem0Store:
         "The texts of this run's first memories, by their ids."
         return {one["id"]: one["memory"] for one in self._mem0.get_all(filters=self._ids, top_k=_LISTED)["results"]}
 
-    def restore(self, memories: Mapping[str, list[float]]) -> None:
+    def restore(self, memories: Mapping[str, list[float]], sections: Sequence[int] = ()) -> None:
         "Make this run's memories exactly these."
         with _failing(RunError, "restore its memories"):
             listed = {} if self._private else self._listed()
@@ -131,45 +163,77 @@ class Mem0Store:
                 for key in extra:
                     self._mem0.delete(key)
                 listed = {key: text for key, text in self._listed().items() if key not in extra}
-            held = set(listed.values())
-            if texts := [text for text in memories if text not in held]:
+            self._keys = {text: key for key, text in listed.items()}
+            self._retriever = Retriever[str]()
+            self._index(memories, sections)
+            if texts := [text for text in memories if text not in self._keys]:
                 keys = [str(uuid.uuid5(uuid.NAMESPACE_OID, repr((self._ids, text)))) for text in texts]
                 payloads = [{"data": t, "hash": hashlib.md5(t.encode()).hexdigest(), **self._ids} for t in texts]
                 self._mem0.vector_store.insert(vectors=[memories[text] for text in texts], ids=keys, payloads=payloads)
+                self._keys.update(zip(texts, keys, strict=True))
 
     def close(self) -> None:
         if getattr(self._mem0.vector_store, "is_local", False):
             self._mem0.vector_store.client.close()
         self._mem0.close()
 
-# %% ../../nbs/memory/mem0_store.ipynb #a9ca38d2
+# %% ../../nbs/memory/mem0_store.ipynb #7d91296b
 _Record = dict[str, Any]
 
 
-def _record(text: str, vector: Iterable[float]) -> _Record:
-    return {"text": text, "vector": base64.b64encode(array("f", vector).tobytes()).decode()}
+def _record(text: str, vector: Iterable[float], section: int, clock: int) -> _Record:
+    packed = base64.b64encode(array("f", vector).tobytes()).decode()
+    return {"text": text, "vector": packed, "section": section, "used": clock}
 
 
-def _vectors(records: Iterable[_Record], path: Path) -> dict[str, list[float]]:
-    try:
-        return {row["text"]: array("f", base64.b64decode(row["vector"])).tolist() for row in records if "text" in row}
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path} has a damaged memory.") from None
+def _vectors(records: Iterable[_Record]) -> dict[str, list[float]]:
+    return {record["text"]: array("f", base64.b64decode(record["vector"])).tolist() for record in records}
 
-# %% ../../nbs/memory/mem0_store.ipynb #1ea07b55
-def _stamped(records: list[_Record], settings: Mem0, folder: Path) -> list[_Record]:
+# %% ../../nbs/memory/mem0_store.ipynb #4e88da3f
+class _Contents:
+    def __init__(self, lines: Iterable[_Record] = ()) -> None:
+        self.memories: dict[str, _Record] = {}
+        self.sources: dict[str, _Record] = {}
+        self.clock = 0
+        self.apply(lines)
+
+    def apply(self, lines: Iterable[_Record]) -> None:
+        for line in lines:
+            self.clock = max(self.clock, int(line.get("clock", line.get("used", 0))))
+            if "text" in line:
+                self.memories[line["text"]] = line | {key: int(line.get(key, 0)) for key in ("section", "used", "uses")}
+            if "source" in line:
+                self.sources[line["source"]] = line
+            for text in line.get("use", ()):
+                self.memories[text] = self.memories[text] | {
+                    "used": self.clock,
+                    "uses": self.memories[text]["uses"] + 1,
+                }
+            for text in line.get("drop", ()):
+                del self.memories[text]
+
+    def least_useful(self, capacity: int) -> list[str]:
+        "The memories that have to go."
+
+        def worth(text: str) -> float:
+            return usefulness(self.memories[text]["uses"], self.clock - self.memories[text]["used"], capacity)
+
+        return heapq.nsmallest(max(0, len(self.memories) - capacity), self.memories, key=worth)
+
+# %% ../../nbs/memory/mem0_store.ipynb #1cc7e21e
+def _stamp(records: list[_Record], settings: Mem0, folder: Path) -> _Record:
     name = Path(settings.embedder).name
     if embedder := user_sections(settings).get("embedder"):
         name = str(embedder.get("config", {}).get("model") or embedder.get("provider"))
     if name != next((record["embedder"] for record in records if "embedder" in record), name):
         raise InputError(f"The memories in {folder} were embedded by another model. Name it, or a new folder.")
-    return list(records) or [{"embedder": name}]
+    return {"embedder": name}
 
 # %% ../../nbs/memory/mem0_store.ipynb #071623a1
 def _folder_name(user: str) -> str:
     return re.sub(r"\W", "_", user)[:40] + "_" + hashlib.sha256(ascii(user).encode()).hexdigest()[:8]
 
-# %% ../../nbs/memory/mem0_store.ipynb #d10cd742
+# %% ../../nbs/memory/mem0_store.ipynb #741346f6
 class JournalledMem0:
     "One user's memories under `root`, or in a temporary folder. `records` take the place of those that it has."
 
@@ -182,29 +246,60 @@ class JournalledMem0:
             self._journal = held.enter_context(closing(Journal(folder / "memories.jsonl")))
             head, *found = self._journal.read() or [{"scope": uuid.uuid4().hex}]
             self._store = held.enter_context(closing(Mem0Store(settings, folder, str(head.get("scope")), extract)))
-            self.records = _stamped(found if records is None else records, settings, folder)
+            lines = found if records is None else records
+            self._stamp = _stamp(lines, settings, folder)
+            try:
+                self._contents = _Contents(lines)
+                vectors = _vectors(self.memories.values())
+            except (ValueError, KeyError, TypeError, OverflowError):
+                raise InputError(f"{self._journal.path} has a damaged memory.") from None
             self._journal.rewrite([head, *self.records])
-            self._store.restore(_vectors(self.records, self._journal.path))
+            self._store.restore(vectors, [record["section"] for record in self.memories.values()])
             if root is None:
                 held.callback(self._store.restore, {})  # in the user's own vector store, nothing would find these again
             self.close = held.pop_all().close
-        self.search = cache(self._store.search)
-        self._infer = settings.infer
+        self.search = lru_cache(maxsize=1024)(self._store.search)
+        self._settings = settings
         self._unwritten: list[_Record] = []  # in the store, but the disk was full. mem0 would not give them again
+
+    @property
+    def memories(self) -> Mapping[str, _Record]:
+        return self._contents.memories
+
+    @property
+    def records(self) -> list[_Record]:
+        clock = {"clock": self._contents.clock}
+        return [self._stamp | clock, *self._contents.sources.values(), *self.memories.values()]
 
     def _write(self) -> None:
         if self._unwritten:
             self.search.cache_clear()
             self._journal.append(self._unwritten)
-            self.records += self._unwritten
+            self._contents.apply(self._unwritten)
             self._unwritten = []
 
-    def add(self, texts: Iterable[str], limit: int | None = None) -> None:
-        "Store the first `limit` that are new."
+    def add(self, texts: Iterable[str], limit: int | None = None, neighbours: bool = False) -> None:
+        "Store the first `limit` that are new. With `neighbours`, they follow one another in one conversation."
         self._write()
-        known = {record.get("text") or record.get("source") for record in self.records}
-        for text in islice((text for text in dict.fromkeys(texts) if text and text not in known), limit):
-            self._unwritten = [_record(*memory) for memory in self._store.add(text).items()]
-            if self._infer:
+        section = self._contents.clock + 1 if neighbours else 0
+        new = (
+            text for text in dict.fromkeys(texts) if text not in self.memories and text not in self._contents.sources
+        )
+        for text in islice(filter(None, new), limit):
+            added = enumerate(self._store.add(text, section).items(), self._contents.clock + 1)
+            self._unwritten = [_record(*memory, section, clock) for clock, memory in added]
+            if self._settings.infer:
                 self._unwritten.append({"source": text})  # its facts are not to be extracted again
             self._write()
+        self.change(drop=self._contents.least_useful(self._settings.capacity))
+
+    def change(self, use: Iterable[str] = (), drop: Iterable[str] = ()) -> None:
+        "Count a `use` of some memories, and `drop` some. A text that is not held is passed over."
+        self._write()
+        use, drop = ([text for text in dict.fromkeys(texts) if text in self.memories] for texts in (use, drop))
+        if use or drop:
+            self._journal.append(lines := [{"use": use, "drop": drop}])
+            self._contents.apply(lines)
+        if drop:
+            self.search.cache_clear()
+            self._store.remove(drop)

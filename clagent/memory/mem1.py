@@ -7,12 +7,12 @@ __all__ = []
 
 # %% ../../nbs/memory/mem1.ipynb #389d192b
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ..config.training import Config
 from ..core.errors import ContextFull, InputError
-from ..core.records import Conversation, Message, Turn
+from ..core.records import Conversation, Turn
 from .base import Memory, register_memory
 
 # %% ../../nbs/memory/mem1.ipynb #3c87e1be
@@ -47,13 +47,13 @@ class _Mem1(Memory):
         action_limit = self.config.actor_rollout_ref.rollout.response_length
         return [replace(past[0], reply=_bounded(past[-1].reply, state_limit, action_limit))] if past else []
 
-    def prompts(self, conversation: Conversation) -> Iterator[tuple[Message, ...]]:
+    def _own_past(self, conversation: Conversation) -> Sequence[Turn]:
         "In a conversation of several tasks, the first turn that counts is the current task's, or else the last."
         past = conversation.past
         if conversation.task:
             asked = [turn.message for turn in past]
             past = past[asked.index(conversation.task) if conversation.task in asked else -1 :]
-        return super().prompts(replace(conversation, past=past))
+        return past
 
     def read(self, sections: Sequence[Sequence[str]]) -> Sequence[Turn]:
         state = ""

@@ -7,45 +7,33 @@ __all__ = ['EXCHANGE', 'BUFFER_IN_USE']
 
 # %% ../../nbs/memory/replay.ipynb #b0a2f42d
 import random
-import re
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
-from functools import lru_cache
-from itertools import pairwise
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
-
 from ..config.training import Config
-from ..core.errors import InputError
 from ..core.records import Episode, Turn
 from ..core.seeds import derive_seed
-from ..files.journal import Journal
 from .base import MEMORIES, Memory, register_memory
+from .store import Entry, Key, Store
 
 # %% ../../nbs/memory/replay.ipynb #2be9d950
-@lru_cache(maxsize=4096)
-def _terms(text: str) -> frozenset[str | tuple[str, str]]:
-    words = re.findall(r"\w+", text.lower())
-    return frozenset([*words, *pairwise(words)])
-
-
-def _similarity(first: str, second: str) -> float:
-    return len(_terms(first) & _terms(second)) / max(1, len(_terms(first) | _terms(second)))
-
-# %% ../../nbs/memory/replay.ipynb #74e615ef
 EXCHANGE = "agent"  # the task of an episode that is an exchange with a user, who has judged it
 BUFFER_IN_USE = 1_000_000  # the default `buffer_size` of an agent that is not in training
 
 
-class _Experience(BaseModel):
-    task: str
-    start: str
+class _Experience(Entry):
     reward: float
     turns: list[tuple[str, str]]
 
-# %% ../../nbs/memory/replay.ipynb #e7a68182
+
+def _experience(episode: Episode) -> _Experience:
+    turns = [(turn.message, turn.reply) for turn in episode.turns if turn.actions]
+    return _Experience(task=episode.task, start=episode.turns[0].observation, reward=episode.reward, turns=turns)
+
+# %% ../../nbs/memory/replay.ipynb #fe0cdff6
 @register_memory("replay")
 class _Replay(Memory):
     needs_outcome = True
@@ -55,80 +43,89 @@ class _Replay(Memory):
         super().__init__(config)
         self._settings = config.experience_replay
         self._context = MEMORIES[self._settings.context](config)
-        self._experiences: list[_Experience] = []
-        self._journal: Journal | None = None
         self._lock = threading.RLock()
+        self._for_all: tuple[int, list[_Experience]] = 0, []  # the examples, and the store's version that they are of
 
-    @property
-    def _buffer(self) -> list[_Experience]:
-        "The experiences, oldest first. The folder is opened at the first use."
-        with self._lock, ExitStack() as opening:
-            if self.folder and not self._journal:
-                journal = opening.enter_context(closing(Journal(self.folder / "replay" / "episodes.jsonl")))
-                try:
-                    self._experiences = [_Experience.model_validate(record) for record in journal.read()]
-                except ValidationError:
-                    raise InputError(f"{journal.path} has a damaged episode.") from None
-                self._journal = journal
-                opening.pop_all()
-            return self._experiences
+    @cached_property
+    def _store(self) -> Store[_Experience]:
+        embedder = self._settings.embedder if self._settings.example_selection == "similar" else None
+        path = Path(self.folder, "replay", "episodes.jsonl") if self.folder else None
+        return Store(_Experience, self._settings.buffer_size, embedder, path)
 
-    def _set_buffer(self, experiences: list[_Experience]) -> None:
-        with self._lock:
-            held = self._buffer
-            if self._journal and experiences[: len(held)] == held:
-                self._journal.append(experience.model_dump() for experience in experiences[len(held) :])
-            elif self._journal:
-                self._journal.rewrite(experience.model_dump() for experience in experiences)
-            self._experiences = experiences
-
-    def update(self, episodes: Sequence[Episode]) -> bool:
-        every = self._settings.val_frequency
-        with self._lock:
-            for episode in sorted((e for e in episodes if e.success), key=lambda e: -e.reward):
-                turns = [(turn.message, turn.reply) for turn in episode.turns if turn.actions]
-                start = episode.turns[0].observation
-                new = _Experience(task=episode.task, start=start, reward=episode.reward, turns=turns)
-                of_task = [experience for experience in self._buffer if experience.task == episode.task]
-                in_the_way = [experience for experience in of_task if experience.start == start]
-                if not in_the_way and len(of_task) >= self._settings.buffer_size:
-                    in_the_way = of_task[:1]
-                if in_the_way and episode.task != EXCHANGE:
-                    continue
-                self._set_buffer([*(experience for experience in self._buffer if experience not in in_the_way), new])
-                if episode.task != EXCHANGE and every and (len(of_task) + 1) % every == 0:
-                    return True
-        return False
-
-    def _ranked(self, start: str) -> list[_Experience]:
-        buffer = self._buffer
-        match self._settings.example_selection:
-            case "random":
-                return random.Random(derive_seed(self.config.seed, "replay", len(buffer))).sample(buffer, len(buffer))
-            case "best":
-                return sorted(buffer, key=lambda experience: experience.reward)
-            case "similar":
-                return sorted(buffer, key=lambda experience: _similarity(experience.start, start))
-        return buffer
+    def _examples(self, past: Sequence[Turn], observation: str) -> list[_Experience]:
+        "The best last."
+        store, count = self._store, self._settings.max_examples_in_prompt
+        if (rule := self._settings.example_selection) == "similar":
+            shown = self._context.recall(past, observation)
+            return [
+                entry for entry, _ in reversed(store.nearest(shown[0].observation if shown else observation, count))
+            ]
+        if self._for_all[0] != store.version:
+            buffer = list(store.entries.values())
+            if rule == "random":
+                buffer = random.Random(derive_seed(self.config.seed, "replay", len(buffer))).sample(buffer, len(buffer))
+            elif rule == "best":
+                buffer.sort(key=lambda experience: experience.reward)
+            self._for_all = store.version, buffer[-count:]
+        return self._for_all[1]
 
     def recall(self, past: Sequence[Turn], observation: str) -> Sequence[Turn]:
-        shown = self._context.recall(past, observation)
-        ranked = self._ranked(shown[0].observation if shown else observation)
-        turns = (turn for example in ranked[-self._settings.max_examples_in_prompt :] for turn in example.turns)
-        return [*(Turn("", f"(From a won episode) {message}", reply, (), 0.0) for message, reply in turns), *shown]
+        with self._lock:
+            turns = [turn for example in self._examples(past, observation) for turn in example.turns]
+        examples = (Turn("", f"(From a won episode) {message}", reply, (), 0.0) for message, reply in turns)
+        return [*examples, *self._context.recall(past, observation)]
+
+    def _admitted(self, wins: Sequence[Episode]) -> tuple[list[_Experience], bool]:
+        "The new examples, and whether they call for a validation."
+        settings, every = self._settings, self._settings.val_frequency
+        sizes = self._store.sizes.copy()
+        admitted: dict[Key, _Experience] = {}
+        for new in map(_experience, sorted(wins, key=lambda episode: -episode.reward)):
+            grows = new.key not in self._store.entries and sizes[new.task] < settings.buffer_size
+            if new.task == EXCHANGE:
+                admitted[new.key] = new
+            elif new.key not in admitted and (grows or settings.refresh):
+                admitted[new.key] = new
+                sizes[new.task] += grows
+                due = bool(every) and grows and sizes[new.task] % every == 0
+                if due or len(admitted) == every:
+                    return list(admitted.values()), due
+        return list(admitted.values()), False
+
+    def _refuted(self, episodes: Sequence[Episode]) -> list[Key]:
+        "The examples whose moves lost in these `episodes`, and did not also win."
+        won = [_experience(episode).turns for episode in episodes if episode.success]
+        lost = (_experience(episode) for episode in episodes if episode.task and not episode.success)
+        held = ((self._store.entries.get((task, loss.start)), loss) for loss in lost for task in self._store.sizes)
+        return [old.key for old, loss in held if old and old.turns == loss.turns and old.turns not in won]
+
+    def update(self, episodes: Sequence[Episode]) -> bool:
+        episodes = [episode for episode in episodes if episode.turns]
+        wins = [episode for episode in episodes if episode.success]
+        with self._lock:
+            admitted, due = self._admitted(wins)
+            if self._settings.refresh:
+                points = ((win.turns[:n], turn.observation) for win in wins for n, turn in enumerate(win.turns))
+                used = [example.key for point in points for example in self._examples(*point)]
+                self._store.change(admitted, used, self._refuted(episodes))
+            else:
+                self._store.change(admitted)
+        return due
 
     def metrics(self) -> dict[str, float]:
-        return {"train/buffer_size": len(self._buffer)}
+        with self._lock:
+            return {"train/buffer_size": len(self._store.entries)}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"buffer": [experience.model_dump() for experience in self._buffer]}
+        with self._lock:
+            return {"buffer": self._store.records()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        records = state.get("buffer", [])  # the checkpoint may be of a run with another memory
-        self._set_buffer([_Experience.model_validate(record) for record in records])
+        with self._lock:
+            self._store.restore(state.get("buffer", []))  # the checkpoint may be of a run with another memory
 
     def close(self) -> None:
         with self._lock:
-            if self._journal:
-                self._journal.close()
-            self._journal = None
+            if self.folder and (opened := vars(self).pop("_store", None)):
+                opened.close()
+                self._for_all = 0, []

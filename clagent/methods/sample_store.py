@@ -46,7 +46,8 @@ class StoringMethod(BaseCLMethod):
         for sample in (turn.sample for episode in episodes for turn in episode.turns):
             if sample is not None and sample.decisions:
                 self._latest.pop(sample.prompt, None)
-                self._latest[sample.prompt] = replace(sample, version=0)  # versions count within one process
+                # Versions count within one process, and a memory's shifts are no part of the weights' policy.
+                self._latest[sample.prompt] = replace(sample, version=0, shifts=None)
         self._latest = dict(list(self._latest.items())[-self.config["stored_states"] :])
 
     def state_dict(self) -> dict[str, Any]:

@@ -8,13 +8,31 @@ __all__ = ['Reply', 'draw', 'decide_from']
 # %% ../../nbs/policy/decoding.ipynb #169c4f2e
 import random
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from ..core.errors import RunError
-from ..core.records import Request, Sample, Tokens
+from ..core.records import ActionTrie, Request, Sample, Shift, Tokens
 from .chat import Chat
+
+# %% ../../nbs/policy/decoding.ipynb #d70d4e25
+@lru_cache(maxsize=256)
+def _token_shifts(choices: ActionTrie, shifts: tuple[tuple[str, float], ...]) -> dict[ActionTrie, Shift]:
+    "For each point of the first action at which the tokens on offer are shifted differently."
+    by_action = dict(shifts)
+    nodes = [choices]
+    for node in nodes:
+        nodes += node.after.values() if node.action is None else ()
+    best: dict[ActionTrie, float] = {}
+    found = {}
+    for node in reversed(nodes):
+        row = tuple(best[child] for child in node.after.values()) if node.action is None else ()
+        best[node] = max(row) if node.action is None else by_action.get(node.action, 0.0)
+        if len(set(row)) > 1:
+            found[node] = row
+    return found
 
 # %% ../../nbs/policy/decoding.ipynb #418a1bb1
 class Reply:
@@ -28,6 +46,8 @@ class Reply:
         self.tokens: list[int] = []
         self._logprobs: list[float] = []
         self._allowed: list[Tokens | None] = []
+        self._shifts: list[Shift] = []
+        self._shift_at = _token_shifts(request.choices, request.shifts) if request.choices and request.shifts else {}
         self.done = False
         self._take_forced()
 
@@ -35,12 +55,17 @@ class Reply:
     def allowed(self) -> Tokens | None:
         return None if self.choices is None else tuple(self.choices.after)
 
+    @property
+    def shift(self) -> Shift:
+        return () if self.choices is None else self._shift_at.get(self.choices, ())
+
     def _take(self, column: int, logprob: float) -> None:
         allowed = self.allowed
         token = column if allowed is None else allowed[column]
         self.tokens.append(token)
         self._logprobs.append(logprob)
         self._allowed.append(allowed)
+        self._shifts.append(self.shift)
         if self.choices is not None:
             self.choices = self.choices.after[token]
             return
@@ -63,7 +88,8 @@ class Reply:
 
     def sample(self, version: int) -> Sample:
         by_token = tuple(self.tokens), tuple(self._logprobs), tuple(self._allowed)
-        return Sample(self.request.prompt, *by_token, self.request.temperature or 1.0, version)
+        shifts = tuple(self._shifts) if any(self._shifts) else None
+        return Sample(self.request.prompt, *by_token, self.request.temperature or 1.0, version, shifts)
 
 # %% ../../nbs/policy/decoding.ipynb #4c3cee4f
 def _nucleus(probabilities: Tensor, top_p: float) -> Tensor:
@@ -93,6 +119,8 @@ def draw(
 def decide_from(reply: Reply, scores: Tensor) -> None:
     "Draw the next token of `reply`, given the logits `scores` (allowed tokens,)."
     temperature = reply.request.temperature
+    if reply.shift:
+        scores = scores + scores.new_tensor(reply.shift)
     logp = (scores[None] / (temperature or 1.0)).log_softmax(-1)
     (column,), (logprob,) = draw(logp, [0], [reply.rng.random()] if temperature else None, reply.request.top_p)
     reply.decide(column, logprob)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ..core.records import Tokens
+from ..core.records import Shift, Tokens
 
 # %% ../../nbs/policy/head.ipynb #95b14a1e
 def logits(model: Any, states: Tensor, tokens: Tensor | None = None) -> Tensor:
@@ -30,7 +30,9 @@ def logits(model: Any, states: Tensor, tokens: Tensor | None = None) -> Tensor:
     return torch.tanh(scores / cap) * cap if cap else scores
 
 # %% ../../nbs/policy/head.ipynb #e16d3a3f
-def log_distribution(model: Any, states: Tensor, allowed: Sequence[Tokens] | None, temperature: float) -> Tensor:
+def log_distribution(
+    model: Any, states: Tensor, allowed: Sequence[Tokens] | None, temperature: float, shifts: Sequence[Shift] = ()
+) -> Tensor:
     "Log-probabilities from `states` (rows, hidden): (rows, most `allowed` tokens), or (rows, vocabulary)."
     if allowed is None:
         scores = logits(model, states)
@@ -38,5 +40,7 @@ def log_distribution(model: Any, states: Tensor, allowed: Sequence[Tokens] | Non
     width = max(map(len, allowed))
     table = torch.tensor([[*row, *[-1] * (width - len(row))] for row in allowed], device=states.device)
     tokens, columns = table.clamp(min=0).unique(return_inverse=True)
-    scores = logits(model, states, tokens).gather(1, columns) / temperature
-    return scores.masked_fill(table < 0, -1e30).log_softmax(-1)
+    scores = logits(model, states, tokens).gather(1, columns)
+    if any(shifts):
+        scores = scores + scores.new_tensor([[*row, *[0.0] * (width - len(row))] for row in shifts])
+    return (scores / temperature).masked_fill(table < 0, -1e30).log_softmax(-1)

@@ -99,7 +99,8 @@ THINK_END = "</think>"
 
 def concat_samples(first: Sample, second: Sample) -> Sample:
     parts = {key: getattr(first, key) + getattr(second, key) for key in ("tokens", "logprobs", "allowed")}
-    return replace(first, **parts)
+    shifts = tuple(part.shift(place) for part in (first, second) for place in range(len(part.tokens)))
+    return replace(first, **parts, shifts=shifts if any(shifts) else None)
 
 
 def close_thought(chat: Chat, thought: Sample, opening: str) -> Sample:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..core.errors import InputError
-from ..core.records import Request, Sample, Tokens
+from ..core.records import Request, Sample, Shift, Tokens
 from .decoding import Reply, draw
 from .head import log_distribution
 from .kv_cache import PlainCache, TreeCache
@@ -105,12 +105,12 @@ class LocalSampler:
                     self._decide(batch, nodes, temperature, top_p)
 
     def _decide(self, replies: list[Reply], nodes: dict[Reply, int], temperature: float, top_p: float) -> None:
-        "Draw one token for each reply. Those at the same node, with the same tokens allowed, share a distribution."
-        points: dict[tuple[int, Tokens | None], int] = {}
-        rows = [points.setdefault((nodes[reply], reply.allowed), len(points)) for reply in replies]
-        states = self.cache.states([node for node, _ in points])
-        allowed = [tokens for _, tokens in points if tokens is not None] or None
-        logp = log_distribution(self.policy.model, states, allowed, temperature or 1.0)
+        "Draw one token for each reply. Those at one node, with the same tokens and shift, share a distribution."
+        points: dict[tuple[int, Tokens | None, Shift], int] = {}
+        rows = [points.setdefault((nodes[reply], reply.allowed, reply.shift), len(points)) for reply in replies]
+        states = self.cache.states([node for node, _, _ in points])
+        allowed = [tokens for _, tokens, _ in points if tokens is not None] or None
+        logp = log_distribution(self.policy.model, states, allowed, temperature or 1.0, [shift for *_, shift in points])
         columns, logprobs = draw(logp, rows, [reply.rng.random() for reply in replies] if temperature else None, top_p)
         for reply, column, logprob in zip(replies, columns, logprobs, strict=True):
             reply.decide(column, logprob)

@@ -24,4 +24,5 @@ continual_learning:
   steps_per_task: {Bandit: 30, CoordSokoban: 40, CoordFrozenLake: 20}
   reset_optimizer: true
 experience_replay: {context: current}
+episodic: {context: current}
 trainer: {test_freq: 0, val_tasks: current, val_before_train: false}

@@ -33,4 +33,5 @@ continual_learning:
   steps_per_task: {MiniBandit: 70, MiniSokoban: 80, MiniFrozenLake: 15, default: 30}
   reset_optimizer: true
 experience_replay: {context: current}
+episodic: {context: current}
 trainer: {test_freq: 30, val_tasks: current, val_before_train: false}

@@ -7,7 +7,7 @@ __all__ = ['input_tokens', 'micro_batches', 'entropy', 'HeadSlice', 'ForwardPass
 
 # %% ../../nbs/rl/logprobs.ipynb #9067e6d6
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, zip_longest
 from typing import Any, NamedTuple, TypeVar
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..core.records import Sample, Tokens
+from ..core.records import Sample, Shift, Tokens
 from ..policy.attention import by_node
 from ..policy.head import log_distribution
 from ..policy.model import Policy
@@ -37,7 +37,7 @@ def micro_batches(policy: Policy, samples: Sequence[Sample], budget: int) -> lis
     return [[indices[place] for place in part] for part in pack(sequences, budget, unshared)]
 
 # %% ../../nbs/rl/logprobs.ipynb #8c65d3fb
-_Point = tuple[int, Tokens | None]
+_Point = tuple[int, Tokens | None, Shift]
 _Points = dict[_Point, list[tuple[int, int]]]  # the decisions taken at each, and the column that each one took
 _Kinds = dict[tuple[bool, float], _Points]  # by whether they are free, and by temperature
 
@@ -53,7 +53,7 @@ def _build_tree(samples: Sequence[Sample], tree: PrefixTree) -> tuple[list[int],
             node = tree.add(sample.tokens[previous:place], node)
             allowed = sample.allowed[place]
             column = sample.tokens[place] if allowed is None else allowed.index(sample.tokens[place])
-            points[allowed is None, sample.temperature][node, allowed].append((len(nodes), column))
+            points[allowed is None, sample.temperature][node, allowed, sample.shift(place)].append((len(nodes), column))
             nodes.append(node)
     return nodes, points
 
@@ -64,6 +64,13 @@ _LOGITS_AT_ONCE = 8_000_000  # within the largest block that the heap keeps
 def entropy(logp: Tensor) -> Tensor:
     "From log-probabilities (..., tokens) to entropies (...)."
     return -(logp.exp() * logp).sum(-1)
+
+
+def _distribution(model: Any, hidden: Tensor, points: Collection[_Point], kind: tuple[bool, float]) -> Tensor:
+    "From `hidden` (points, width) to log-probabilities (points, tokens), as the sampler had them."
+    free, temperature = kind
+    allowed = None if free else [tokens or () for _, tokens, _ in points]
+    return log_distribution(model, hidden, allowed, temperature, [shift for *_, shift in points])
 
 
 class HeadSlice(NamedTuple):
@@ -83,12 +90,12 @@ def _apply_head(
     model: Any, states: Tensor, points: _Points, kind: tuple[bool, float], reader: Callable[[HeadSlice], _T]
 ) -> list[_T]:
     "What `reader` finds in each slice of `points`, from `states` (nodes, width)."
-    free, temperature = kind
+    free, _ = kind
 
     def read(hidden: Tensor, chunk: list[_Point]) -> _T:
-        allowed = None if free else [tokens or () for _, tokens in chunk]
+        allowed = None if free else [tokens or () for _, tokens, _ in chunk]
         picks = [(row, *taken) for row, point in enumerate(chunk) for taken in points[point]]
-        logp = log_distribution(model, hidden, allowed, temperature)
+        logp = _distribution(model, hidden, chunk, kind)
         return reader(HeadSlice(logp, allowed, *map(list, zip(*picks, strict=True))))
 
     ordered = list(points)
@@ -96,7 +103,7 @@ def _apply_head(
     parts = []
     for start in range(0, len(points), size):
         chunk = ordered[start : start + size]
-        hidden = states[[node for node, _ in chunk]]
+        hidden = states[[node for node, _, _ in chunk]]
         recompute = getattr(model, "recomputes", False) and start + size < len(points)
         parts.append(checkpoint(read, hidden, chunk, use_reentrant=False) if recompute else read(hidden, chunk))
     return parts
@@ -139,11 +146,11 @@ class ForwardPass:
         places: list[int] = []
         kinds: _Kinds = defaultdict(lambda: defaultdict(list))
         for kind, points in self.points.items():
-            for (node, allowed), taken in points.items():
+            for (node, allowed, shift), taken in points.items():
                 for decision, _ in taken:
                     for rank, token in enumerate(accepted[decision]):
                         column = token if allowed is None else allowed.index(token)
-                        kinds[kind][node, allowed].append((len(places), column))
+                        kinds[kind][node, allowed, shift].append((len(places), column))
                         places.append(decision * width + rank)
         logprobs = replace(self, points=kinds).logprobs_and_entropy(entropy_grad=False)[0]
         table = logprobs.new_full((len(accepted) * width,), -torch.inf)
@@ -153,10 +160,9 @@ class ForwardPass:
     def distributions(self) -> list[Tensor]:
         "For each decision, the log-probabilities of all the tokens that were allowed, with the shape (allowed,)."
         found: dict[int, Tensor] = {}
-        for (free, temperature), points in self.points.items():
-            allowed = None if free else [tokens or () for _, tokens in points]
-            logp = log_distribution(self.policy.model, self.states[[node for node, _ in points]], allowed, temperature)
-            for row, ((_, tokens), taken) in zip(logp, points.items(), strict=True):
+        for kind, points in self.points.items():
+            logp = _distribution(self.policy.model, self.states[[node for node, _, _ in points]], points, kind)
+            for row, ((_, tokens, _), taken) in zip(logp, points.items(), strict=True):
                 found |= {decision: row[: len(tokens or row)] for decision, _ in taken}
         return [found[decision] for decision in range(len(self.nodes))]
 

@@ -13,7 +13,7 @@ from ..config.training import Config
 from ..core.errors import ContextFull, InputError, RunError
 from ..core.records import ActionTrie, Conversation, Episode, Message, Request, Sample, Sampler, Tokens
 from ..core.seeds import derive_seed
-from ..memory.base import MEMORIES, Memory, trim_to_fit
+from ..memory.base import MEMORIES, Memory, shifts_of, trim_to_fit
 from ..policy.chat import Chat
 from ..policy.replies import ANSWER_END, THINK_END, action_trie, chosen_actions, sample_thought_then_action
 from .prompting import Prompting, ReplyForm
@@ -85,7 +85,9 @@ class ModelPlayer:
         if (prompt := self.prompt(running.episode, conversation, form.prefill, thought + length)) is None:
             return None
         seed = derive_seed(running.seed, len(running.episode.turns))
-        return Request(prompt, seed, self.temperature, length, ANSWER_END if form.tagged else None, choices, self.top_p)
+        stop = ANSWER_END if form.tagged else None
+        shifts = () if form.free else shifts_of(self.prompting.memory, running.observation, running.env.actions() or ())
+        return Request(prompt, seed, self.temperature, length, stop, choices, self.top_p, shifts=shifts)
 
     def _choices(self, running: RunningEpisode) -> ActionTrie:
         if not (actions := running.env.actions()):

@@ -167,9 +167,12 @@ def file_inputs(config: Config) -> Inputs:
 def _code_inputs(config: Config) -> Inputs:
     method = METHODS.users_entries().get(config.continual_learning.method.name)
     tools = TOOLS.users_entries()
+    memories = MEMORIES.users_entries()
+    first, *others = MEMORIES.parts((method and method.memory) or config.memory)
     entries: dict[str, Any] = {
         "continual_learning.method": method,
-        "memory": MEMORIES.users_entries().get((method and method.memory) or config.memory),
+        "memory": memories.get(first),
+        **{f"memory.{name}": memories.get(name) for name in others},
         "benchmark.agent": AGENTS.users_entries().get(config.benchmark.agent or ""),
         **{f"tools.{name}": tools.get(name) for name in [*config.benchmark.tools, *config.kg.tools]},
     }

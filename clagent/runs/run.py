@@ -17,10 +17,11 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
+from ..config.load import read_stored
 from ..config.redaction import redacted
 from ..config.schema import validate
 from ..config.training import Config
-from ..config.yaml import read_yaml, unescaped
+from ..config.yaml import unescaped
 from ..core.errors import printable
 from ..files.journal import parse_line
 from ..files.text import existing_file
@@ -88,7 +89,7 @@ class Run:
 
     @property
     def config(self) -> Config:
-        return validate(Config, unescaped(read_yaml(self.folder / "config.yaml")))
+        return validate(Config, unescaped(read_stored(self.folder / "config.yaml")))
 
     @property
     def kind(self) -> str:

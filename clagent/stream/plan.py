@@ -18,7 +18,7 @@ from ..continual.schedule import Stage, check_tags, phases, stages
 from ..core.errors import ClagentWarning, InputError, unknown_name_error
 from ..envs.task import Task, make_tasks, reply_mode
 from ..files.text import read_text
-from ..memory.base import MEMORIES, config_sections, stores_episodes
+from ..memory.base import MEMORIES, config_sections, shifts_actions, stores_episodes
 from ..policy.model_files import check_source, read_template
 from ..rl.demonstrations import Solver, Source, open_source
 from ..rl.held_out import HeldOut
@@ -141,6 +141,9 @@ def make_plan(config: Config, ask_hub: bool = True, needs_model: bool = True) ->
     )
     check_back_ends(config, method, mode)
     for notice in _config_warnings(config, schedule[-1].steps[-1], mode):
+        warnings.warn(notice, ClagentWarning, stacklevel=2)
+    if mode == "free" and shifts_actions(MEMORIES[method.memory or config.memory]):
+        notice = f"memory={config.memory} steers only choice replies, and this run's are free. Use replay for those."
         warnings.warn(notice, ClagentWarning, stacklevel=2)
     _check_inputs(config)
     if needs_model and not hosted:

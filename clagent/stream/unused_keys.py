@@ -13,7 +13,7 @@ from typing import Any
 from ..config.overrides import command_line_layer, deep_merge, environment_layer
 from ..continual.base import overrides_hook, step_hooks
 from ..core.errors import ClagentWarning
-from ..memory.base import MEMORIES, config_sections
+from ..memory.base import MEMORIES, config_sections, unread_sections
 from .plan import Plan
 
 # %% ../../nbs/stream/unused_keys.ipynb #753d156c
@@ -37,13 +37,14 @@ def _unused_by_objectives(plan: Plan) -> Iterator[tuple[str, str]]:
 def _unused_by_memories(plan: Plan) -> Iterator[tuple[str, str]]:
     config = plan.config
     sections = config_sections(MEMORIES[plan.memory])
-    if plan.context != "window" and plan.context not in MEMORIES.users_entries():
+    parts = MEMORIES.parts(plan.memory)
+    if "window" not in (plan.context, *parts) and MEMORIES.users_entries().keys().isdisjoint(parts):
         yield "agent_proxy.max_context_window", f"with a {plan.context} context"
-    unread = {section for name in MEMORIES.names() for section in config_sections(MEMORIES[name])}
-    for section in sorted(unread - {*sections, "agent_proxy"}):
+    for section in unread_sections(plan.memory):
         yield section, f"with memory={plan.memory}"
     for section in sections[:-1]:
-        yield f"{section}.context", f"beside {sections[-1]}.context"
+        if section != "experience_replay":  # whose context also says which observation the examples are like
+            yield f"{section}.context", f"with memory={plan.memory}"
     if plan.memory != config.memory:
         yield "memory", f"with method={config.continual_learning.method.name}"
 
@@ -57,7 +58,7 @@ def _unused(plan: Plan) -> Iterator[tuple[str, str]]:
     if plan.reply_mode == "choice":
         for key in "agent_proxy.enable_think", "actor_rollout_ref.rollout.response_length":
             yield key, "with choice replies (see agent_proxy.reply_mode)"
-    if plan.reply_mode == "free" or plan.memory == "mem1":
+    if plan.reply_mode == "free" or "mem1" in MEMORIES.parts(plan.memory):
         yield "agent_proxy.thought_tokens", "with free replies or memory=mem1"
     yield from _unused_by_objectives(plan)
     yield from _unused_by_memories(plan)

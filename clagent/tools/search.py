@@ -16,8 +16,8 @@ from urllib.parse import quote, urlsplit
 
 from ..config.agents import Tools
 from ..core.errors import InputError
+from ..core.retrieval import index_texts
 from ..envs.qa.passages import documents
-from ..envs.retrieval import Bm25
 from ..files.cache import cached_by_file
 from .http import fetch_from_api
 from .registry import TOOLS, Tool, ToolDown, ToolError
@@ -69,11 +69,11 @@ _RESULTS = 5
 _QUERY_CHARS = 1000
 
 
-@cached_by_file(2)
-def _document_search(source: str) -> Callable[[str], list[str]]:
+@cached_by_file(2, lambda source, embedder: [source])
+def _document_search(source: str, embedder: str | None) -> Callable[[str], list[str]]:
     texts = list(map(str, documents(source)))
-    index = Bm25(texts)
-    return lambda query: [texts[place] for place in index.search(query, _RESULTS)]
+    retriever = index_texts(texts, embedder)
+    return lambda query: [texts[place] for place in retriever.search(query, _RESULTS)]
 
 
 def _search(settings: Tools) -> Tool:
@@ -82,7 +82,8 @@ def _search(settings: Tools) -> Tool:
         raise InputError("The search tool needs either tools.search_url or tools.documents.")
     if url and not re.match(r"https?://[^/?{}@]+[/?].*\{query\}", url):
         raise InputError("tools.search_url has to look like https://host/search?q={query}.")
-    find = partial(_ask_api, settings, url) if url else _document_search(os.path.expanduser(settings.documents or ""))
+    source = os.path.expanduser(settings.documents or "")
+    find = partial(_ask_api, settings, url) if url else _document_search(source, settings.embedder)
 
     def search(query: str) -> str:
         "Look words up, and list what is found."

@@ -16,10 +16,10 @@ from pydantic import Field
 from ...config.agents import MINILM
 from ...config.schema import Settings
 from ...core.errors import InputError
+from ...core.retrieval import Retriever, index_texts
 from ..base import Env, Split, split_by_key
 from .passages import TRAITS, Objective, Passage, documents, generated, multi_hop, plain_questions
 from ..registry import register_env
-from ..retrieval import Bm25, Dense
 from ..splits import assign_splits
 from ...files.cache import cached_by_file
 
@@ -47,7 +47,7 @@ class SearchQAConfig(Settings):
     objectives: Annotated[int, Field(ge=1, le=16, strict=True)] = 2
     path: str | None = None  # a HotpotQA or MuSiQue file; with `documents`, any table of questions
     documents: str | None = None
-    retriever: Literal["bm25", "dense"] = "bm25"
+    retriever: Literal["bm25", "dense", "hybrid"] = "bm25"
     embedder: str = MINILM
     top_k: Annotated[int, Field(ge=1, le=100, strict=True)] = 3
     passage_chars: Annotated[int, Field(ge=20, le=100_000, strict=True)] = 800
@@ -55,7 +55,7 @@ class SearchQAConfig(Settings):
 
 class _Collection(NamedTuple):
     passages: list[Passage]
-    retriever: Bm25 | Dense
+    retriever: Retriever[int]
     objectives: dict[Split, list[Objective]]
 
 # %% ../../../nbs/envs/qa/search_qa.ipynb #dc341c53
@@ -73,8 +73,7 @@ def _collection(path: str | None, folder: str | None, embedder: str | None) -> _
     for objective, split in zip(objectives, splits, strict=True):
         if split:
             dealt[split].append(objective)
-    texts = list(map(str, passages))
-    return _Collection(passages, Dense(texts, embedder) if embedder else Bm25(texts), dealt)
+    return _Collection(passages, index_texts(list(map(str, passages)), embedder), dealt)
 
 # %% ../../../nbs/envs/qa/search_qa.ipynb #a5491711
 _SEARCH = re.compile(r"\s*search\s*\[(.*?)\]?\s*", re.IGNORECASE | re.DOTALL)
@@ -89,7 +88,7 @@ class SearchQA(Env):
 
     def __init__(self, config: SearchQAConfig) -> None:
         super().__init__(config)
-        embedder = config.embedder if config.retriever == "dense" else None
+        embedder = None if config.retriever == "bm25" else config.embedder
         self._collection = _collection(config.path, config.documents, embedder)
         if (fewest := min(map(len, self._collection.objectives.values()))) < config.objectives:
             raise InputError(
@@ -118,7 +117,8 @@ class SearchQA(Env):
             info = {"success": scores["em"] == len(self._asked), "valid": bool(action.strip()), "metrics": scores}
             return "Answered.", scores["em"] / len(self._asked), True, info
         self._searched.add(query := search[1].strip())
-        hits = self._collection.retriever.search(query[:1000], self.config.top_k)
+        by_words = self.config.retriever != "dense"
+        hits = self._collection.retriever.search(query[:1000], self.config.top_k, words=by_words)
         lines = (str(self._collection.passages[hit])[: self.config.passage_chars] for hit in hits)
         self._shown = "\n".join(lines) or "Nothing was found."
         return self._shown, 0.0, False, {"success": False, "valid": bool(query), "metrics": {"em": 0.0, "f1": 0.0}}

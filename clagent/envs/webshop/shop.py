@@ -14,8 +14,8 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 
+from ...core.retrieval import index_texts
 from ...core.seeds import derive_seed
-from ..retrieval import Bm25
 from .catalogue import Product, ShopperRequest
 from .reward import FUNCTION_WORDS, Goal, WantedOption, option_matches, winning_choices
 
@@ -31,13 +31,13 @@ class SearchIndex:
     def __init__(self, products: Sequence[Product]) -> None:
         self._products = products
         self._by_id = {product.id: product for product in products}
-        self._bm25 = Bm25([_document(product) for product in products], FUNCTION_WORDS)
+        self._retriever = index_texts([_document(product) for product in products], skipped=FUNCTION_WORDS)
 
     def search(self, query: str, limit: int = 50) -> list[Product]:
         "The best `limit` products that have a word of `query`, best first."
         if product := self._by_id.get(query.lower()):
             return [product]
-        return [self._products[hit] for hit in self._bm25.search(query, limit)]
+        return [self._products[hit] for hit in self._retriever.search(query, limit)]
 
 # %% ../../../nbs/envs/webshop/shop.ipynb #12e8566f
 _CHATTER = FUNCTION_WORDS | {"i", "i'm", "i'd", "am", "me", "my", "please", "some", "should", "can"}
