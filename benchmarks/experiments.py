@@ -3,6 +3,7 @@
 Runs = dict[str, list[str]]
 METHOD = "continual_learning.method"
 PENALTY = "actor_rollout_ref.actor.optim.penalty_step"
+CL_AGENT = "experience_replay={buffer_size:20,val_frequency:5,example_selection:random,refresh:false}"
 TIMED = ("quickstart_olora_0",)  # it gets the whole machine, and the others one thread each
 
 # Every method that has a setting gets three values of its main one, judged on the validation problems of one more seed.
@@ -11,7 +12,6 @@ TUNING = {
     "ewc": (f"{METHOD}.lambda_ewc", ["1", "30", "1000"]),
     "rehearsal": (f"{METHOD}.lambda_rehearsal", ["0.1", "0.5", "2.5"]),
     "inflora": (f"{METHOD}.protected_energy", ["0.9", "0.99", "0.999"]),
-    "replay": ("experience_replay.example_selection", ["random", "recent", "similar"]),
 }
 
 
@@ -57,7 +57,8 @@ def experiments() -> dict[str, Runs]:
             for seed in (0, 1)
         },
         "conflict": controls
-        | _methods("conflict", ["conflict"], "isolated rehearsal inflora ewc mix replay")
+        | _methods("conflict", ["conflict"], "isolated rehearsal inflora ewc mix")
+        | _methods("conflict", ["conflict", CL_AGENT], "replay")
         | _seeded("conflict_A_alone", "conflict", "tasks=[ConflictA]")
         | _seeded("conflict_B_alone", "conflict", "tasks=[ConflictB]"),
         "conflict_lambda": controls
@@ -68,7 +69,9 @@ def experiments() -> dict[str, Runs]:
             f"houses_{method}_0": [*houses, f"method={method}", "seed=0", "test_freq=0"]
             for method in ("routed", "baseline", "olora", "inflora", "rehearsal")
         },
-        "methods": quickstart | _methods("quickstart", ["quickstart"], "baseline mix replay"),
+        "methods": quickstart
+        | _methods("quickstart", ["quickstart"], "baseline mix")
+        | _methods("quickstart", ["quickstart", CL_AGENT], "replay"),
         "footprint": {
             f"footprint_{n}": ["conflict", "method=olora", f"steps_per_task={{ConflictA:{20 * n},ConflictB:{60 * n}}}"]
             for n in (1, 10)

@@ -171,7 +171,7 @@ def test_a_graph_walk_adapter_is_the_query_stage(trained, words, train, capsys):
 def test_memory_graph_stores_only_training_turns_and_rolls_back(train):
     run = train("memory=graph", "test_freq=1")
     counts = [row["train/facts"] for row in run.rows()[1:]]
-    assert 0 < counts[0] < counts[-1] <= 16 and "Known: " in (run.folder / "episodes/test_4.jsonl").read_text()
+    assert 0 < counts[0] < counts[-1] <= 16 and "a won episode" in (run.folder / "episodes/test_4.jsonl").read_text()
     assert clagent.evaluate(run.folder / "checkpoints/global_step_2")["success"] == run.results["success"][1]
     with closing(FactStore(GraphMemory(), run.folder / "memory")) as facts:
         assert len(facts.all) == counts[-1] and any(fact.uses for fact in facts.all.values())

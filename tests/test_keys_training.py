@@ -281,7 +281,7 @@ EFFECTS = {
     "mem1.state_tokens": (4, metric("train/response_length"), gt, MEM1),
     "mem1.blank": ("true", peak, gt, MEM1),
     "graph.capacity": (2, metric("train/facts", 2), lambda old, new: old > new == 2, GRAPH),
-    "graph.top_k": (1, shown("Known: "), (3, 1), GRAPH),
+    "graph.top_k": (1, shown("From a won episode"), (3, 1), GRAPH),
     "graph.context": ("current", peak, gt, (*TURNS, *GRAPH)),
     "sft.source": ("won.jsonl", lambda trial: len({e["problem"] for e in trial.episodes()}), (4, 1), SFT),
     "sft.steps": (3, logged("sft/loss"), ([1, 2], [1, 2, 3]), (*SFT, "objective=sft+rl", "steps_per_task=4")),

@@ -9,6 +9,7 @@ import clagent
 from clagent.config.agents import Tools
 from clagent.config.load import load_config
 from clagent.core.records import Episode, Turn
+from clagent.rl.learner import LocalLearner
 from clagent.rl.logprobs import forward
 from clagent.rl.step import training_episodes
 from clagent.stream.agent import Agent
@@ -73,6 +74,24 @@ def test_a_storing_method_keeps_the_weights_own_policy(train):
     run = train("method=rehearsal", "memory=episodic+graph", QUICK)
     assert {"cl/rehearsal_loss", "train/situations", "train/facts"} <= run.rows()[-1].keys()
     assert clagent.evaluate(run.folder)["success"] == run.results["success"][-1]
+
+
+@pytest.mark.parametrize("memory", ["replay", "graph"])
+def test_a_warm_start_shows_its_demonstrations_with_what_the_memory_recalls(train, monkeypatch, memory):
+    shown, optimise = [], LocalLearner.optimise
+
+    def watched(self, batches, lr):
+        shown.append(["From a won episode" in self.policy.chat.decode(one.sample.prompt) for one in batches[0]])
+        return optimise(self, batches, lr)
+
+    monkeypatch.setattr(LocalLearner, "optimise", watched)
+    train("tasks=[ConflictA]", "method=frozen", f"memory={memory}", "warm_start={steps:2,env_groups:3}", QUICK)
+    assert shown == [[False] * 3, [True] * 3]
+
+
+def test_a_memory_that_steers_choices_cannot_be_distilled(train):
+    with pytest.raises(clagent.InputError, match="steers choices"):
+        train("tasks=[ConflictA]", "objective=distill", "memory=episodic")
 
 
 def test_free_replies_are_not_steered_and_the_user_is_told(blank, small):

@@ -22,7 +22,7 @@ class _Combined(Memory):
 
     def __init__(self, config: Config) -> None:
         self._memories = [kind(config) for kind in self._parts]
-        *self._others, self._leader = self._memories
+        self._leader = self._memories[-1]
         super().__init__(config)
         self.state_tokens = max(memory.state_tokens for memory in self._memories)
 
@@ -34,7 +34,9 @@ class _Combined(Memory):
     def recall(self, past: Sequence[Turn], observation: str) -> Sequence[Turn]:
         own = set(map(id, past))
         stored = [turn for memory in self._others for turn in memory.recall(past, observation) if id(turn) not in own]
-        return [*stored, *self._leader.recall(past, observation)]
+        last = self._leader.recall(past, observation)
+        repeated = {(turn.message, turn.reply) for turn in last if id(turn) not in own}
+        return [*(turn for turn in stored if (turn.message, turn.reply) not in repeated), *last]
 
     def _own_past(self, conversation: Conversation) -> Sequence[Turn]:
         return self._leader._own_past(conversation)

@@ -31,6 +31,7 @@ class Fact:
     stored: int  # steps
     used: int
     uses: int = 0
+    reply: str = ""  # in which the agent said the object, if it did
 
     @property
     def triple(self) -> Triple:
@@ -75,11 +76,10 @@ class FactStore:
     def importance(self, fact: Fact) -> float:
         return usefulness(fact.uses, self.step - fact.used, self.settings.half_life)
 
-    def store(self, triples: Iterable[Triple], source: str) -> int:
+    def store(self, triples: Iterable[Triple], source: str, reply: str = "") -> int:
         "Add the `triples` that are new, in place of the least important facts if need be. Returns how many."
-        new = [
-            Fact(*triple, source, self.step, self.step) for triple in dict.fromkeys(triples) if triple not in self.all
-        ]
+        unknown = (triple for triple in dict.fromkeys(triples) if triple not in self.all)
+        new = [Fact(*triple, source, self.step, self.step, reply=reply) for triple in unknown]
         if (room := self.settings.capacity - len(new)) < 0:
             return 0
         weakest = heapq.nsmallest(max(0, len(self.all) - room), self.all.values(), key=self.importance)

@@ -17,7 +17,7 @@ from ..config.training import Config
 from ..core.records import Episode, Turn
 from ..core.retrieval import Retriever
 from ..core.seeds import derive_seed
-from .base import MEMORIES, Memory, note, register_memory
+from .base import MEMORIES, Memory, note, register_memory, won_turn
 from .facts import Fact, FactStore, Triple
 
 # %% ../../nbs/memory/graph.ipynb #cbdc5d30
@@ -35,12 +35,16 @@ def _stated(text: str) -> Iterator[Triple]:
             yield parts[0], parts[1], parts[2]
 
 
+def _move(turn: Turn, relation: str) -> Triple:
+    return _short(turn.observation), relation, _short(", ".join(turn.actions))
+
+
 def _triples(episode: Episode) -> Iterator[Triple]:
     "An episode with no task is a conversation that nobody has judged."
     for turn in episode.turns:
         yield from _stated(turn.observation)
         if turn.actions and (episode.success or not episode.task):
-            yield _short(turn.observation), _WON_BY if episode.task else "answered by", _short(", ".join(turn.actions))
+            yield _move(turn, _WON_BY if episode.task else "answered by")
 
 # %% ../../nbs/memory/graph.ipynb #f29e0438
 def _learn(facts: FactStore, episodes: Sequence[Episode]) -> None:
@@ -49,6 +53,8 @@ def _learn(facts: FactStore, episodes: Sequence[Episode]) -> None:
     lost = (episode for episode in episodes if episode.task and not episode.success and len(episode.turns) == 1)
     refuted = {triple for episode in lost for triple in _triples(replace(episode, success=True))}
     facts.drop(facts.all[triple] for triple in sorted(facts.all.keys() & refuted - {triple for _, triple in found}))
+    turns = (turn for episode in reversed(best_first) for turn in episode.turns if episode.success)
+    replies = {_move(turn, _WON_BY): turn.reply for turn in turns}
     decided: set[str] = set()
     for (task, triple), _ in found.most_common():
         subject, relation, _ = triple
@@ -57,7 +63,7 @@ def _learn(facts: FactStore, episodes: Sequence[Episode]) -> None:
                 continue
             decided.add(subject)
             facts.drop(fact for fact in facts.about(subject) if fact.relation == _WON_BY and fact.triple != triple)
-        facts.store([triple], f"{task or 'a conversation'}, step {facts.step}")
+        facts.store([triple], f"{task or 'a conversation'}, step {facts.step}", replies.get(triple, ""))
 
 # %% ../../nbs/memory/graph.ipynb #307566fd
 def _text(fact: Fact) -> str:
@@ -69,20 +75,24 @@ class _SearchableFacts(FactStore):
 
     def restore(self, changes: Iterable[dict[str, Any]]) -> None:
         super().restore(changes)
-        self._retriever = Retriever[Triple](self.settings.embedder)
+        self._moves, self._statements = (Retriever[Triple](self.settings.embedder) for _ in range(2))
 
-    def _search(self, text: str) -> list[Triple]:
-        if self._indexed != self.version:
-            self._retriever.remove(self._retriever.rows.keys() - self.all.keys())
-            new = [fact for triple, fact in self.all.items() if triple not in self._retriever.rows]
-            parts = [1 + derive_seed(fact.source) % 2**62 if fact.relation == _STANDS_IN else 0 for fact in new]
-            self._retriever.add({fact.triple: _text(fact) for fact in new}, sections=parts)
-            self._indexed = self.version
-        return self._retriever.search(text, self.settings.top_k)
+    def _catch_up(self) -> None:
+        for retriever in self._moves, self._statements:
+            retriever.remove(retriever.rows.keys() - self.all.keys())
+        indexed = self._moves.rows.keys() | self._statements.rows.keys()
+        new = [fact for triple, fact in self.all.items() if triple not in indexed]
+        self._moves.add({fact.triple: fact.subject for fact in new if fact.relation == _WON_BY})
+        stated = [fact for fact in new if fact.relation != _WON_BY]
+        parts = [1 + derive_seed(fact.source) % 2**62 if fact.relation == _STANDS_IN else 0 for fact in stated]
+        self._statements.add({fact.triple: _text(fact) for fact in stated}, sections=parts)
+        self._indexed = self.version
 
     def nearest(self, text: str) -> list[Fact]:
-        "The `top_k` best, and as many one hop further."
-        best = self._search(text)
+        "The `top_k` best statements and moves, and as many facts one hop further."
+        if self._indexed != self.version:
+            self._catch_up()
+        best = [*self._statements.search(text, self.settings.top_k), *self._moves.similar(text, self.settings.top_k)]
         further = [fact.triple for triple in best for fact in self.about(triple[2])][: self.settings.top_k]
         return [self.all[triple] for triple in dict.fromkeys([*best, *further])]
 
@@ -103,8 +113,9 @@ class _Graph(Memory):
     def recall(self, past: Sequence[Turn], observation: str) -> Sequence[Turn]:
         with self._lock:
             nearest = self._facts.nearest(observation)
-        known = (note(f"Known: {' | '.join(fact.triple)}") for fact in reversed(nearest))
-        return [*known, *self._context.recall(past, observation)]
+        moves = (won_turn(fact.subject, fact.reply) for fact in reversed(nearest) if fact.reply)
+        known = (note(f"Known: {' | '.join(fact.triple)}") for fact in reversed(nearest) if not fact.reply)
+        return [*moves, *known, *self._context.recall(past, observation)]
 
     def update(self, episodes: Sequence[Episode]) -> bool:
         seen = dict.fromkeys(turn.observation for episode in episodes if episode.success for turn in episode.turns)

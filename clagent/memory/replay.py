@@ -16,7 +16,7 @@ from typing import Any
 from ..config.training import Config
 from ..core.records import Episode, Turn
 from ..core.seeds import derive_seed
-from .base import MEMORIES, Memory, register_memory
+from .base import MEMORIES, Memory, register_memory, won_turn
 from .store import Entry, Key, Store
 
 # %% ../../nbs/memory/replay.ipynb #2be9d950
@@ -72,8 +72,7 @@ class _Replay(Memory):
     def recall(self, past: Sequence[Turn], observation: str) -> Sequence[Turn]:
         with self._lock:
             turns = [turn for example in self._examples(past, observation) for turn in example.turns]
-        examples = (Turn("", f"(From a won episode) {message}", reply, (), 0.0) for message, reply in turns)
-        return [*examples, *self._context.recall(past, observation)]
+        return [*(won_turn(*turn) for turn in turns), *self._context.recall(past, observation)]
 
     def _admitted(self, wins: Sequence[Episode]) -> tuple[list[_Experience], bool]:
         "The new examples, and whether they call for a validation."
@@ -105,7 +104,8 @@ class _Replay(Memory):
         with self._lock:
             admitted, due = self._admitted(wins)
             if self._settings.refresh:
-                points = ((win.turns[:n], turn.observation) for win in wins for n, turn in enumerate(win.turns))
+                helped = wins if self._settings.example_selection == "similar" else []  # others are shown regardless
+                points = ((win.turns[:n], turn.observation) for win in helped for n, turn in enumerate(win.turns))
                 used = [example.key for point in points for example in self._examples(*point)]
                 self._store.change(admitted, used, self._refuted(episodes))
             else:

@@ -228,6 +228,24 @@ def _baselines(group: Group, groups: Iterable[Group]) -> dict[Group, list[str]]:
     return found
 
 
+def _is_control(other: Group, group: Group) -> bool:
+    "Whether `other` is the agent of `group` with no memory, or with plain history."
+
+    def is_plain(each: Group) -> bool:
+        replays = each.method == "replay" or each.memory == "replay"
+        latest = each.first.settings.get("experience_replay.example_selection") == "recent"
+        return latest if replays else each.memory in _CONTEXTS
+
+    def is_of_memory(key: str) -> bool:
+        section = key.partition(".")[0]
+        return key == "agent_proxy.max_context_window" or _MEMORY_SECTIONS.get(section, section) in memories
+
+    memories = "memory", *MEMORIES.names()
+    same = group.method == other.method or {group.method, other.method} == {"replay", "frozen"}
+    keys = set(differing_keys(group.first.settings, other.first.settings)) - {f"{_METHOD}name"}
+    return same and is_plain(other) and not is_plain(group) and all(map(is_of_memory, keys))
+
+
 def _gaps(group: Group, baseline: Group, measured: _Measured) -> dict[RunKey, _Measures]:
     def gap(name: str, base: float | None, partners: list[RunKey]) -> float | None:
         scores = [score for key in partners if (score := measured[group][key].get(name)) is not None]
@@ -303,10 +321,7 @@ def _pooled(runs: dict[RunKey, _Measures], orders: Sequence[Order]) -> dict[str,
     return _estimates(runs) | {"by_order": by_order}
 
 
-def _difference(group: Group, measured: _Measured) -> dict[str, Any] | None:
-    baseline = next((other for other, confounds in _baselines(group, measured).items() if not confounds), None)
-    if baseline is None:
-        return None
+def _difference(group: Group, baseline: Group, measured: _Measured) -> dict[str, Any]:
     gaps = _pooled(_gaps(group, baseline, measured), _orders(measured))
     if len({key for partners in _partners(group, baseline).values() for key in partners}) == 1:
         for gap in gaps["measures"].values():  # however often one run is paired, its own luck is not measured
@@ -317,12 +332,18 @@ def _difference(group: Group, measured: _Measured) -> dict[str, Any] | None:
 def _entry(group: Group, measured: _Measured) -> dict[str, Any]:
     orders = _orders(measured)
     numbers = {order: orders.index(order) + 1 for order in group.orders}
+    baseline = next((other for other, confounds in _baselines(group, measured).items() if not confounds), None)
     return {
         "label": group.label,
         "method": group.method,
         "reference": group.is_reference,
         **_pooled(measured[group], [] if group.is_joint else orders),
-        "difference": _difference(group, measured),
+        "difference": _difference(group, baseline, measured) if baseline else None,
+        "gains": [
+            _difference(group, other, measured)
+            for other in measured
+            if _is_control(other, group) and _partners(group, other)
+        ],
         "runs": [
             {"run": group.runs[key].folder.name, "seed": key.seed, "order": numbers.get(key.order), **measures}
             for key, measures in measured[group].items()

@@ -118,6 +118,10 @@ def _floor_entries(summary: Mapping[str, Any]) -> Iterator[_Entry]:
         yield {"label": label, "reference": True, "seeds": [], "by_order": [], "measures": measures}
 
 # %% ../../nbs/report/tables.ipynb #95162056
+def _labelled(group: _Entry, gap: _Entry) -> _Entry:
+    return {**gap, "label": f"{group['label']} minus {gap['baseline']}", "reference": group["reference"]}
+
+
 def tables(summary: Mapping[str, Any]) -> Iterator[Table]:
     "The tables of the comparison that has this `summary`."
     groups, orders = summary["groups"], summary["orders"]
@@ -125,11 +129,7 @@ def tables(summary: Mapping[str, Any]) -> Iterator[Table]:
     several = len(orders) > 1
     is_stream = bool(summary["stream"])
     score = common_name(summary["score_names"]) if is_stream else "success"
-    pairs = [
-        gap | {"label": f"{group['label']} minus {gap['baseline']}", "reference": group["reference"]}
-        for group in groups
-        if (gap := group["difference"])
-    ]
+    pairs = [_labelled(group, gap) for group in groups if (gap := group["difference"])]
     by_order: list[_Column] = [(f"order {n}", "final_average", n) for n in range(1, len(orders) + 1)]
     by_order.append(("all", "final_average", None))
 
@@ -146,6 +146,10 @@ def tables(summary: Mapping[str, Any]) -> Iterator[Table]:
         yield table(caption, pairs, _measure_columns(pairs, "main"))
     if pairs and several:
         yield table("Differences in the final average, in each order", pairs, by_order)
+    if gains := [_labelled(group, gain) for group in groups for gain in group["gains"]]:
+        yield table(
+            "Gains over the same agent with no memory, or with plain history", gains, _measure_columns(gains, "main")
+        )
     if columns := _measure_columns(groups, "general"):
         yield table("General ability at the end, on held-out text", groups, columns)
     if columns := _measure_columns(groups, "costs"):

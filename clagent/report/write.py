@@ -121,7 +121,7 @@ def _csv_tables(summaries: Sequence[Mapping[str, Any]]) -> dict[str, list[dict[s
             files["runs"] += [lead | streams.get(run["order"], {}) | run for run in group["runs"]]
             for part in group["by_order"] if len(streams) > 1 else []:
                 files["orders"] += long(lead | streams[part["order"]] | {"order": part["order"]}, part)
-            if gap := group["difference"]:
+            for gap in {gap["baseline"]: gap for gap in [group["difference"], *group["gains"]] if gap}.values():
                 files["differences"] += long(lead | {"baseline": gap["baseline"]}, gap)
     return {name: rows for name, rows in files.items() if rows}
 

@@ -20,10 +20,12 @@ from ..core.errors import InputError, RunError
 from ..core.records import ActionTrie, Conversation, Episode, Request, Sample, Tokens, Turn
 from ..core.seeds import derive_seed
 from ..envs.task import Task
+from ..memory.base import Memory
 from ..policy.model import Policy
 from ..policy.replies import THINK_END, close_thought, concat_samples, spell_choice
 from .advantages import TrainingExample
 from .demonstrations import Demonstration, Source, Transcript, open_source
+from .held_out import without_held_out
 from .learner import LocalLearner
 from .phase import Phase
 from .player import ModelPlayer
@@ -183,9 +185,12 @@ def imitate(
 
 # %% ../../nbs/rl/sft.ipynb #db747aba
 def warm_start(
-    player: ModelPlayer, policy: Policy, tasks: Sequence[Task], config: Config, held_out: Container[str] = ()
+    player: ModelPlayer, policy: Policy, tasks: Sequence[Task], memory: Memory, held_out: Container[str] = ()
 ) -> dict[str, float]:
-    "Train the current adapter on demonstrations of the `tasks` in rotation, and return the metrics."
+    """Train the current adapter on demonstrations of the `tasks` in rotation, and return the metrics.
+
+    They enter `memory`, so the later ones are shown with what it recalls, and the model learns to read that."""
+    config = player.config
     warm = config.warm_start
     sft = Sft(env_groups=warm.env_groups, lr=warm.lr)
     sources = [open_source(warm.source, task) for task in tasks]
@@ -198,5 +203,6 @@ def warm_start(
         episodes, examples = demonstrate(player, task, source, sft, seed, held_out)
         lr = phase.learning_rate(step, config.actor_rollout_ref.actor.optim, sft)
         losses.append(imitate(learner, examples, sft, lr, seed).get("sft/loss", 0.0))
+        memory.update(without_held_out(episodes, held_out))
         count += len(episodes)
     return {"warm_start/first_loss": losses[0], "warm_start/last_loss": losses[-1], "warm_start/episodes": count}

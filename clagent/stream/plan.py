@@ -112,6 +112,10 @@ def check_demonstrations(plan: Plan) -> None:
     if distills and not plan.method.trains:
         name = plan.config.continual_learning.method.name
         raise InputError(f"objective=distill trains weights, and method={name} does not. Use one such as baseline.")
+    if distills and shifts_actions(MEMORIES[plan.memory]):
+        raise InputError(
+            f"objective=distill teaches from prompts, and memory={plan.memory} steers choices. Use replay."
+        )
     for tag, source in plan.sources.items():
         if distills and isinstance(source, list) and plan.reply_mode == "choice":
             raise InputError(

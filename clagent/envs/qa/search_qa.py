@@ -17,6 +17,7 @@ from ...config.agents import MINILM
 from ...config.schema import Settings
 from ...core.errors import InputError
 from ...core.retrieval import Retriever, index_texts
+from ...core.seeds import derive_seed
 from ..base import Env, Split, split_by_key
 from .passages import TRAITS, Objective, Passage, documents, generated, multi_hop, plain_questions
 from ..registry import register_env
@@ -43,8 +44,11 @@ def _scores(reply: str, objectives: list[Objective]) -> dict[str, float]:
     return {"em": float(sum(part in aliases for part, aliases in pairs)), "f1": float(f1)}
 
 # %% ../../../nbs/envs/qa/search_qa.ipynb #a3caf646
+_Number = Annotated[int, Field(ge=1, le=16, strict=True)]
+
+
 class SearchQAConfig(Settings):
-    objectives: Annotated[int, Field(ge=1, le=16, strict=True)] = 2
+    objectives: _Number | Annotated[tuple[_Number, ...], Field(min_length=1)] = 2  # of several, each problem draws one
     path: str | None = None  # a HotpotQA or MuSiQue file; with `documents`, any table of questions
     documents: str | None = None
     retriever: Literal["bm25", "dense", "hybrid"] = "bm25"
@@ -90,7 +94,8 @@ class SearchQA(Env):
         super().__init__(config)
         embedder = None if config.retriever == "bm25" else config.embedder
         self._collection = _collection(config.path, config.documents, embedder)
-        if (fewest := min(map(len, self._collection.objectives.values()))) < config.objectives:
+        self._numbers = config.objectives if isinstance(config.objectives, tuple) else (config.objectives,)
+        if (fewest := min(map(len, self._collection.objectives.values()))) < max(self._numbers):
             raise InputError(
                 f"A split of {config.path} has {fewest} questions, too few for objectives={config.objectives}."
             )
@@ -99,7 +104,8 @@ class SearchQA(Env):
         return split_by_key(str(seed))
 
     def _objectives(self, seed: int) -> list[Objective]:
-        return random.Random(seed).sample(self._collection.objectives[split_by_key(str(seed))], self.config.objectives)
+        number = self._numbers[derive_seed(seed, "objectives") % len(self._numbers)]
+        return random.Random(seed).sample(self._collection.objectives[split_by_key(str(seed))], number)
 
     def questions_of(self, seed: int) -> list[str]:
         return [objective.question for objective in self._objectives(seed)]
