@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import statistics
-import time
 from contextlib import closing
 from pathlib import Path
 
@@ -14,7 +12,6 @@ from tables import Rows, main
 import clagent
 from clagent.config.load import load_config
 from clagent.config.plugins import load_plugins
-from clagent.envs.qa.passages import generated
 from clagent.stream.load import load_agent
 from clagent.stream.plan import make_plan
 
@@ -59,21 +56,5 @@ def memories(runs: Path) -> Rows:
     ]
 
 
-def recall(runs: Path) -> Rows:
-    """Milliseconds for mem0 to recall from 10,000 memories, with the query's embedding."""
-    passages, questions = generated()
-    with closing(clagent.make_memory("mem0", runs / "recall")) as memory:
-        memory.read([[f"In year {year}, {passage}" for year in range(20) for passage in passages]])
-        memory.recall([], "The first search warms up.")
-        times = []
-        for question in questions[:200]:
-            start = time.perf_counter()
-            memory.recall([], question.question)
-            times.append(1000 * (time.perf_counter() - start))
-        return [
-            {"memories": memory.metrics()["train/memories"], "median": statistics.median(times), "slowest": max(times)}
-        ]
-
-
 if __name__ == "__main__":
-    main(__doc__, mem1, strands, memories, recall)
+    main(__doc__, mem1, strands, memories)

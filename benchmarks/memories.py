@@ -2,10 +2,10 @@
 
 import json
 import os
-import random
 import time
 import tracemalloc
 from contextlib import closing
+from itertools import product
 from pathlib import Path
 from statistics import fmean, median
 
@@ -43,11 +43,11 @@ def memories_conflict(runs: Path) -> Rows:
     return [row for job in jobs for row in conflict_scores(runs, *job)]
 
 
-def locomo_recall(runs: Path, conversations: slice = slice(5)) -> Rows:
+def locomo_recall(runs: Path) -> Rows:
     """The share of each question's evidence among 30 turns, as a mean over all questions that cite some."""
     items = load_items(Benchmark(name="locomo", path=str(Path(os.environ["CLAGENT_TEST_DATA"], "locomo"))))
     rows: Rows = []
-    for number, record in list(enumerate(dict.fromkeys(item.record for item in items), 1))[conversations]:
+    for number, record in enumerate(dict.fromkeys(item.record for item in items), 1):
         asked = [item for item in items if item.record == record and item.evidence]
         latest = "\n".join([line for session in record for line in session][-30:])
         shown = {"latest": [latest] * len(asked)}
@@ -61,35 +61,38 @@ def locomo_recall(runs: Path, conversations: slice = slice(5)) -> Rows:
     return rows
 
 
-def _situations(count: int) -> list[str]:
-    """Short and distinct, so that embedding them takes minutes."""
-    towns = [passage.title for passage in generated()[0]]
-    luck = random.Random(0)
-    return [f"{luck.choice(towns)} {number}" for number in range(count)]
+def _timed(memory: clagent.Memory, questions: list[str]) -> dict[str, float]:
+    times = []
+    for question in questions:
+        start = time.perf_counter()
+        memory.recall([], question)
+        memory.action_shifts(question, ["Up", "Down"])
+        times.append(1000 * (time.perf_counter() - start))
+    return {"median_ms": median(times), "slowest_ms": max(times)}
 
 
 def recall_speed(runs: Path) -> Rows:
-    """Milliseconds for one recall, with the embedding of a new query, and the megabytes that the memory holds."""
+    """One recall, with the embedding of a new query. The situations are short, and are embedded once for all rows."""
+    passages, objectives = generated()
+    situations = (f"{passages[number % len(passages)].title} {number}" for number in range(100_000))
+    turns = (Turn(text, text, "Up", ("Up",), 1.0) for text in situations)
+    source = clagent.make_memory("episodic")
+    source.update([Episode("Towns", 0, 0, [turn], success=True) for turn in turns])
+    records = [each | {"reward": 1, "turns": [[each["start"], "Up"]]} for each in source.state_dict()["situations"]]
     rows: Rows = []
-    for name, sizes in {"episodic": (10_000, 100_000), "replay": (10_000, 100_000), "mem0": (10_000,)}.items():
-        for size in sizes:
-            turns = (Turn(text, text, "Up", ("Up",), 1.0) for text in _situations(size))
-            episodes = [Episode("Towns", 0, 0, [turn], success=True) for turn in turns]
-            settings = {"replay": {"buffer_size": size}, "mem0": {"max_writes": size}}.get(name, {})
-            with closing(clagent.make_memory(name, **settings)) as memory:
-                tracemalloc.start()
-                memory.update(episodes)
-                memory.action_shifts("The first one builds the index.", ["Up"])
-                memory.recall([], "The first one builds the index.")
-                held = tracemalloc.get_traced_memory()[0]
-                tracemalloc.stop()
-                times = []
-                for objective in generated()[1][:200]:
-                    start = time.perf_counter()
-                    memory.recall([], objective.question)
-                    memory.action_shifts(objective.question, ["Up", "Down"])
-                    times.append(1000 * (time.perf_counter() - start))
-            rows.append({"memory": name, "size": size, "median_ms": median(times), "megabytes": held / 1e6})
+    for row, (name, size) in enumerate(product(["episodic", "replay"], [10_000, 100_000])):
+        memory = clagent.make_memory(name)
+        state = json.dumps(dict.fromkeys(["situations", "buffer"], records[:size]))
+        tracemalloc.start()
+        memory.load_state_dict(json.loads(state))
+        _timed(memory, ["The first recall indexes the words."])
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        questions = [f"{objective.question} {row}" for objective in objectives[:200]]
+        rows.append({"memory": name, "size": size, "megabytes": held / 1e6} | _timed(memory, questions))
+    with closing(clagent.make_memory("mem0")) as memory:
+        memory.read([[record["start"] for record in records[:10_000]]])
+        rows.append({"memory": "mem0", "size": 10_000} | _timed(memory, [each.question for each in objectives[:200]]))
     return rows
 
 

@@ -33,10 +33,11 @@ class _Combined(Memory):
 
     def recall(self, past: Sequence[Turn], observation: str) -> Sequence[Turn]:
         own = set(map(id, past))
-        stored = [turn for memory in self._others for turn in memory.recall(past, observation) if id(turn) not in own]
-        last = self._leader.recall(past, observation)
-        repeated = {(turn.message, turn.reply) for turn in last if id(turn) not in own}
-        return [*(turn for turn in stored if (turn.message, turn.reply) not in repeated), *last]
+        shown: list[Turn] = []
+        for memory in self._memories:
+            turns = [turn for turn in memory.recall(past, observation) if memory is self._leader or id(turn) not in own]
+            shown = [*(turn for turn in shown if turn not in turns), *turns]  # what two recall stands once
+        return shown
 
     def _own_past(self, conversation: Conversation) -> Sequence[Turn]:
         return self._leader._own_past(conversation)
