@@ -100,7 +100,7 @@ def _best(scores: _Scores, limit: int) -> NDArray[np.intp]:
 # %% ../../nbs/core/retrieval.ipynb #43c3958b
 _K = TypeVar("_K", bound=Hashable)
 _UNRELATED = 0.1  # a text with a lower cosine is found only by its words
-_WORDING = 0.3  # the overlap's share of a similarity, beside the cosine
+_WORDING = 0.5  # the overlap's share of a similarity, beside the cosine
 
 
 class Retriever(Generic[_K]):
