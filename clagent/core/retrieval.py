@@ -63,14 +63,14 @@ class _Postings:
             holders = np.count_nonzero(live[rows])
             rarity = np.log1p((np.count_nonzero(live) - holders + 0.5) / (holders + 0.5))
             scores[rows] += rarity * counts / (counts + norms[rows])
-        return scores[live]
+        return np.asarray(scores[live])
 
     def overlap(self, query: str, live: NDArray[np.bool_]) -> _Scores:
         terms = set(self._split(query))
         shared = np.zeros(len(live))
         for term in self._rows.keys() & terms:
             shared[np.array(self._rows[term])] += 1
-        return (shared / (len(terms) + np.array(self._lengths) - shared).clip(min=1))[live]
+        return np.asarray(shared / (len(terms) + np.array(self._lengths) - shared).clip(min=1)).compress(live)
 
 # %% ../../nbs/core/retrieval.ipynb #6644e1ae
 _SHARES = 0.4, 0.3  # by distance

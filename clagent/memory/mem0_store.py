@@ -199,7 +199,7 @@ class _Contents:
 
     def apply(self, lines: Iterable[_Record]) -> None:
         for line in lines:
-            self.clock = max(self.clock, int(line.get("clock", line.get("used", 0))))
+            self.clock = max(self.clock, *(int(line.get(key, 0)) for key in ("clock", "used")))
             if "text" in line:
                 self.memories[line["text"]] = line | {key: int(line.get(key, 0)) for key in ("section", "used", "uses")}
             if "source" in line:

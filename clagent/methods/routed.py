@@ -42,7 +42,7 @@ def _best(tasks: dict[str, _Task], instructions: "Tensor", messages: "Tensor") -
 def _marked(features: "Tensor", texts: Sequence[str]) -> "Tensor":
     width = features.shape[1]
     drawn = [list(hashlib.shake_128(text.encode(errors="replace")).digest(width)) for text in texts]
-    return features + (features.new_tensor(drawn) / 255 - 0.5) * 0.2 / width**0.5
+    return features.add(features.new_tensor(drawn) / 255 - 0.5, alpha=0.2 / width**0.5)
 
 # %% ../../nbs/methods/routed.ipynb #9c6023b2
 class _RoutedSettings(Settings):
