@@ -1,8 +1,11 @@
 """What users stored in format 1 opens whole. tests/format_1 is never made again: a new format gets its own folder."""
 
 import json
+import math
+import re
 import shutil
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -21,7 +24,29 @@ def stored(tmp_path, monkeypatch):
     return clagent.load_run("run")
 
 
-def test_it_loads(stored):
+@pytest.fixture
+def released_ranking(monkeypatch):
+    """The facts that 0.1.0 would show. With the same prompts, every stored number has to come out again."""
+
+    def words(text):
+        return set(re.findall(r"\w+", text.casefold()))
+
+    def nearest(store, text):
+        def score(fact):
+            shared = words(text) & words(fact.subject)
+            holders = (sum(word in words(subject) for subject, _, _ in store.all) for word in shared)
+            return sum(math.log(1 + len(store.all) / n) ** 2 for n in holders) / math.sqrt(len(fact.subject.split()))
+
+        order = {word: place for place, word in enumerate(dict.fromkeys(re.findall(r"\w+", text.casefold())))}
+        found = [fact for fact in store.all.values() if score(fact)]
+        found.sort(key=lambda fact: min(order[word] for word in words(fact.subject) & order.keys()))
+        found.sort(key=lambda fact: (-round(score(fact), 9), -store.importance(fact)))
+        return [replace(fact, reply="") for fact in found[: store.settings.top_k]]
+
+    monkeypatch.setattr("clagent.memory.graph._SearchableFacts.nearest", nearest)
+
+
+def test_it_loads(stored, released_ranking):
     assert (stored.results["format"], stored.results["steps"]) == (1, [0, 2, 4])
     assert list(stored.metrics["step"]) == [0, 1, 2, 3, 4] and stored.config.memory == "replay+graph"
     assert "after ConflictB" in repr(stored) and stored.plot().axes
@@ -35,7 +60,7 @@ def test_it_reports(stored, capsys):
     assert group["measures"]["final_average"]["mean"] == stored.results["final_average"]
 
 
-def test_it_resumes_to_where_it_ended(stored):
+def test_it_resumes_to_where_it_ended(stored, released_ranking):
     last, results, rows = Path("run/checkpoints/global_step_4"), stored.results, stored.rows()
     kept = last.rename("last")
     Path("run/results.json").write_text(json.dumps(results | {"status": "interrupted"}))
@@ -47,9 +72,10 @@ def test_it_resumes_to_where_it_ended(stored):
     assert then.keys() == now.keys() and all(now[key].allclose(then[key], atol=1e-4) for key in then)
 
 
-def test_its_graph_opens(stored):
+def test_its_graph_opens(stored, minilm):
     with closing(clagent.make_memory("graph", "run/memory")) as memory:
         assert memory.metrics()["train/facts"] == stored.rows()[-1]["train/facts"] > 0
+        assert memory.recall([], "Blue house: Baker or Pirate?")[-1].message.startswith("Known: Blue house: ")
 
 
 def test_a_mem0_folder_opens(stored, minilm):

@@ -24,7 +24,8 @@ def stop_at(patch, stops):
             raise KeyboardInterrupt
         if learner:
             weights = {name for name, weight in learner.policy.model.named_parameters() if weight.requires_grad}
-            assert weights == {f"{name}.weight" for name in learner.optimiser.weights}
+            own = learner.policy.adapters.parameters
+            assert weights == {f"{name}.weight" for name in learner.optimiser.weights if name not in own}
             taken.append((number, {name.rpartition(".")[2] for name in learner.optimiser.weights}))
         return step(player, learner, task, config, number, *rest)
 
