@@ -75,7 +75,7 @@ def test_it_resumes_to_where_it_ended(stored, released_ranking):
 def test_its_graph_opens(stored, minilm):
     with closing(clagent.make_memory("graph", "run/memory")) as memory:
         assert memory.metrics()["train/facts"] == stored.rows()[-1]["train/facts"] > 0
-        assert memory.recall([], "Blue house: Baker or Pirate?")[-1].message.startswith("Known: Blue house: ")
+        assert memory.recall([], "Red house: Baker or Pirate?")[-1].message.endswith("Pirate? | won by | Pirate")
 
 
 def test_a_mem0_folder_opens(stored, minilm):
