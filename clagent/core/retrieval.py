@@ -70,7 +70,8 @@ class _Postings:
         shared = np.zeros(len(live))
         for term in self._rows.keys() & terms:
             shared[np.array(self._rows[term])] += 1
-        return np.asarray(shared / (len(terms) + np.array(self._lengths) - shared).clip(min=1)).compress(live)
+        shared /= (len(terms) + np.array(self._lengths) - shared).clip(min=1)
+        return np.asarray(shared[live])
 
 # %% ../../nbs/core/retrieval.ipynb #6644e1ae
 _SHARES = 0.4, 0.3  # by distance

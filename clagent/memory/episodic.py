@@ -72,7 +72,7 @@ _CANDIDATES = 256  # the nearest situations, among which the neighbours are look
 class _Situation(Entry):
     returns: dict[str, tuple[float, Tally]]  # by action, with the time of the newest
 
-
+# %% ../../nbs/memory/episodic.ipynb #31ef99b7
 @register_memory("episodic")
 class _Episodic(Memory):
     needs_outcome = True

@@ -32,6 +32,10 @@ def _words(text: str) -> list[str]:
     return text.lower().translate(_SPACES).split() or text.split()
 
 
+def _joined_answers(objectives: list[Objective]) -> str:
+    return "; ".join(asked.answers[0].replace(";", ",") for asked in objectives)
+
+
 def _set_f1(given: set[str], gold: set[str]) -> float:
     return 2 * len(given & gold) / (len(given) + len(gold))
 
@@ -146,7 +150,3 @@ class SearchQA(Env):
 
     def render(self) -> str:
         return self._shown
-
-
-def _joined_answers(objectives: list[Objective]) -> str:
-    return "; ".join(asked.answers[0].replace(";", ",") for asked in objectives)
