@@ -26,8 +26,7 @@ from clagent.stream.loop import take_step
 TASK = "ConflictA"
 WORDS = ["conflict", f"tasks=[{TASK}]", "objective=distill", "steps_per_task=30", "sft={env_groups:12,lr:0.001}"]
 WORDS += ["test_freq=10", "trainer.general_tokens=0"]
-RECALL = "experience_replay={example_selection:similar,buffer_size:200,val_frequency:0}"
-TEACHERS = {"demonstration": [], "recalled": ["memory=replay", RECALL]}
+TEACHERS = {"demonstration": [], "recalled": ["memory=replay"]}
 
 
 def teacher_score(folder: Path) -> Score:
@@ -48,9 +47,7 @@ def teacher_score(folder: Path) -> Score:
 def distill(runs: Path) -> Rows:
     rows = []
     for name, words in TEACHERS.items():
-        start = time.process_time()
         finish(folder := runs / f"distill_{name}", [*WORDS, *words])
-        seconds = time.process_time() - start
         results = clagent.load_run(folder).results
         teacher = teacher_score(folder)
         low, high = results["intervals"][1][0]
@@ -58,7 +55,7 @@ def distill(runs: Path) -> Rows:
             {"context": name, "random": results["random"][0], "untrained": results["success"][0][0]}
             | {"teacher": teacher.success, "student": results["success"][1][0], "low": low, "high": high}
             | {"teacher_tokens": teacher.measures["peak_tokens"]}
-            | {"student_tokens": results["measures"][1][0]["peak_tokens"], "cpu_seconds": seconds}
+            | {"student_tokens": results["measures"][1][0]["peak_tokens"]}
         )
     return rows
 

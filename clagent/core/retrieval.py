@@ -71,14 +71,14 @@ class _Postings:
         for term in self._rows.keys() & terms:
             shared[np.array(self._rows[term])] += 1
         shared /= (len(terms) + np.array(self._lengths) - shared).clip(min=1)
-        return np.asarray(shared[live])
+        return shared[live]
 
 # %% ../../nbs/core/retrieval.ipynb #6644e1ae
 _SHARES = 0.4, 0.3  # by distance
 
 
 def _standardised(scores: _Scores) -> _Scores:
-    return (scores - scores.mean()) / max(scores.std(), 1e-9)
+    return np.asarray((scores - scores.mean()) / max(scores.std(), 1e-9))
 
 
 def _from_neighbours(scores: _Scores, sections: NDArray[np.int64]) -> _Scores:
