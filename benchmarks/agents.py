@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import papermill
+from learning import finish
 from tables import Rows, main
 
 import clagent
@@ -40,6 +41,20 @@ def mem1(runs: Path) -> Rows:
     return [*rows, {"stage": "RL, state blanked", "success": blank["success"][0], **blank["measures"][0]}]
 
 
+def mem1_objectives(runs: Path) -> Rows:
+    """The agent of `mem1`, on 40 test problems for each number of questions that it knows, and 16 for 8 and for 16."""
+    finish(runs / "mem1", ["mem1"])
+    rows = []
+    for number in 1, 2, 3, 4, 5, 6, 8, 16:
+        asked = f"custom_envs.Asked={{env_type:SearchQA,env_config:{{objectives:{number},top_k:1}}}}"
+        size = f"es_manager.test.env_groups={40 if number <= 6 else 16}"
+        found = clagent.evaluate(runs / "mem1", [asked, "tasks=[Asked]", "mem1.state_tokens=128", size])
+        measures = found["measures"][0]
+        row = {"objectives": number, "problems": found["problems"][0], "accuracy": measures["em"] / number}
+        rows.append(row | {"success": found["success"][0], **measures})
+    return rows
+
+
 def strands(runs: Path) -> Rows:
     return _stages(runs / "strands", SUMS)
 
@@ -57,4 +72,4 @@ def memories(runs: Path) -> Rows:
 
 
 if __name__ == "__main__":
-    main(__doc__, mem1, strands, memories)
+    main(__doc__, mem1, mem1_objectives, strands, memories)

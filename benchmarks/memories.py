@@ -4,6 +4,7 @@ import json
 import os
 import time
 import tracemalloc
+from collections.abc import Iterable
 from contextlib import closing
 from itertools import product
 from pathlib import Path
@@ -61,6 +62,30 @@ def locomo_recall(runs: Path) -> Rows:
     return rows
 
 
+READERS = {
+    "none": ["memory=current"],
+    "latest 30 turns": ["memory=window", "agent_proxy.max_context_window=31"],
+    "mem0": ["memory=mem0"],
+}
+
+
+def locomo_answers(runs: Path, readers: Iterable[str] = READERS) -> Rows:
+    """A sample of the answerable questions on the three conversations that the retriever was not tuned on."""
+    conversations = json.loads(Path(os.environ["CLAGENT_TEST_DATA"], "locomo", "locomo_first5.json").read_text())
+    runs.mkdir(parents=True, exist_ok=True)
+    if not (path := runs / "locomo_held_out.json").exists():
+        path.write_text(json.dumps(conversations[2:]))
+    words = ["locomo", "model_path=HuggingFaceTB/SmolLM2-1.7B-Instruct", "system.dtype=bfloat16"]
+    words += [f"benchmark={{path:{json.dumps(str(path))},levels:[1,2,3,4],limit:50,concurrency:1}}"]
+    words += ["actor_rollout_ref.rollout.max_model_len=8000"]
+    rows: Rows = []
+    for name in readers:
+        finish(folder := runs / f"locomo_{name.partition(' ')[0]}", [*words, *READERS[name]])
+        results = clagent.load_run(folder).results
+        rows.append({"memory": name, **{key: results.get(key) for key in ("f1", "evidence_recall", "peak_tokens")}})
+    return rows
+
+
 def _timed(memory: clagent.Memory, questions: list[str]) -> dict[str, float]:
     times = []
     for question in questions:
@@ -97,4 +122,4 @@ def recall_speed(runs: Path) -> Rows:
 
 
 if __name__ == "__main__":
-    main(__doc__, memories_conflict, locomo_recall, recall_speed)
+    main(__doc__, memories_conflict, locomo_recall, locomo_answers, recall_speed)

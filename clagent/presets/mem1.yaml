@@ -1,14 +1,14 @@
-# MEM1 on three questions at once, for a CPU. Each answer is seen in a different turn, so it has to be carried in the state.
+# MEM1 on one to six questions at once, for a CPU. Each answer is seen in a different turn, so it has to be carried in the state.
 model_path: HuggingFaceTB/SmolLM2-135M-Instruct
 tasks: [SearchQA]
 custom_envs:
   SearchQA:
-    env_config: {objectives: 3, top_k: 1}
+    env_config: {objectives: [1, 2, 3, 4, 5, 6], top_k: 1}
 memory: mem1
 mem1: {state_tokens: 48}
 lora: {rank: 16, alpha: 32}
 agent_proxy: {enable_think: false, turn_notes: false}
-warm_start: {steps: 70, env_groups: 4, lr: 8.0e-4}
+warm_start: {steps: 120, env_groups: 4, lr: 8.0e-4}
 es_manager:
   train: {env_groups: 4, group_size: 6}
   val: {env_groups: 32, group_size: 1}
