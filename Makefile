@@ -92,6 +92,8 @@ reproduce: setup ## The measured figures of the manual
 	.venv/bin/python benchmarks/text_stream.py
 	.venv/bin/python benchmarks/memories.py
 	.venv/bin/python benchmarks/methods.py
+	.venv/bin/python benchmarks/flagship.py
+	.venv/bin/python benchmarks/online.py
 	.venv/bin/python benchmarks/agents.py
 	.venv/bin/python benchmarks/graph.py
 	.venv/bin/python benchmarks/environments.py

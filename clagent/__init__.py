@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from clagent.agents.env import register_agent  # noqa: F401
     from clagent.agents.messages import tool_call  # noqa: F401
     from clagent.agents.rllm import rllm_tasks  # noqa: F401
-    from clagent.api.run import resume, train  # noqa: F401
+    from clagent.api.run import extend, resume, train  # noqa: F401
     from clagent.config.schema import Settings  # noqa: F401
     from clagent.continual.base import BaseCLMethod, register_cl_method  # noqa: F401
     from clagent.core.errors import ClagentWarning, InputError, RunError  # noqa: F401
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from clagent.envs.registry import make_env, register_env  # noqa: F401
     from clagent.kg.load import load_graph_agent  # noqa: F401
     from clagent.memory.base import Memory, register_memory  # noqa: F401
+    from clagent.online.agent import open_agent  # noqa: F401
     from clagent.runs.episodes import show_episodes  # noqa: F401
     from clagent.runs.run import Run, load_run  # noqa: F401
     from clagent.stream.load import evaluate  # noqa: F401

@@ -1,5 +1,6 @@
 """Memories and Strands agents in the training loop, with the real libraries and a tiny model."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from strands import Agent, tool
 from strands.models.openai import OpenAIModel
 
 import clagent
+from clagent.cli.main import main
 from clagent.config.load import load_config
 from clagent.config.training import Config, CustomEnv
 from clagent.envs.task import Task
@@ -167,6 +169,7 @@ def refuse(event, arguments):
         os._exit(3)
 sys.addaudithook(refuse)
 import clagent
+from clagent.cli.main import main
 memory = clagent.make_memory("mem0", embedder={str(minilm)!r})
 memory.read([["Tea is at four."]])
 assert memory.recall([], "Tea?")
@@ -201,6 +204,41 @@ def test_a_strands_agent_is_a_task_in_a_stream(words, train, capsys):
     turns = json.loads((run.folder / "episodes/test_2.jsonl").read_text().splitlines()[0])["turns"]
     assert turns[1]["observation"] in ("<tool_response>red</tool_response>", "<tool_response>blue</tool_response>")
     assert "Tool #" not in capsys.readouterr().out
+
+
+def test_an_async_judge_sees_the_tool_calls_and_names_its_parts(train, tmp_path, capsys):
+    async def judge(task, answer, episode):
+        calls = [block for message in episode for block in message["content"] if "toolUse" in block]
+        return {"looked": 0.6 * len(calls), "right": 0.3 * (answer == task["answer"])}
+
+    register_doors("Doors", judge, success_threshold=0.8)
+    run = train("tasks=[Doors]", "method=frozen", "memory=replay")
+    row, success = run.rows()[-1], run.results["success"][-1][0]
+    assert 0 < row["train/success"] < 1 and row["train/buffer_size"] > 0
+    assert row["train/reward"] == pytest.approx(0.6 + 0.3 * row["train/success"])
+    measures = run.results["measures"][-1][0]
+    assert (measures["reward/looked"], measures["reward"]) == pytest.approx((0.6, 0.6 + 0.3 * success))
+    assert main(["report", str(run.folder), "--out", str(tmp_path / "report"), "--json"]) == 0
+    assert "mean_reward" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("estimator", ["grpo", "rloo", "gae"])
+def test_episodes_whose_judge_times_out_are_left_out_and_counted(train, estimator):
+    def judge(task, answer):
+        if env.split(task["door"]) == "train" and answer == "Up":
+            raise TimeoutError
+        return 0.5 + task["door"] / 1000
+
+    register_doors("Doors", judge)
+    env = clagent.make_env("Doors")
+    rows = train("tasks=[Doors]", f"algorithm.adv_estimator={estimator}", "steps_per_task=3").rows()[1:]
+    assert all(row["train/unscored"] > 0 and row["train/reward"] >= 0.5 for row in rows)
+
+
+def test_a_judge_that_is_down_stops_the_run(train):
+    register_doors("Doors", lambda task, answer: asyncio.sleep(60), reward_timeout=0.01)
+    with pytest.raises(clagent.RunError, match="Is its judge down"):
+        train("tasks=[Doors]")
 
 
 @pytest.mark.parametrize("wanted", ["Up", "Down"])

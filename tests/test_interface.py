@@ -18,6 +18,7 @@ from clagent.continual.base import METHODS
 from clagent.continual.policy import MethodPolicy
 from clagent.kg.agent import Answer, GraphAgent
 from clagent.memory.base import MEMORIES
+from clagent.online.agent import OnlineAgent
 from clagent.policy.adapters import Adapters
 from clagent.tools.registry import TOOLS
 
@@ -57,6 +58,7 @@ def python():
     yield from members(Adapters, f"{changing} matrices names trainable weights".split())
     yield from members(GraphAgent, ["ask", "forget", "close"])
     yield from members(Answer, ["plot"])
+    yield from members(OnlineAgent, [name for name in vars(OnlineAgent) if name[0] != "_"])
     yield from (f"Answer.{name}" for name in ("values", "queries", "triples") if name in Answer.__annotations__)
 
 

@@ -70,6 +70,13 @@ SEEN_IN = {
             "continual_learning.resume_checkpoint"
         )
     },
+    "tests/test_extend.py": {"test_a_run_starts_from_a_peft_adapter_and_outlives_it": "warm_start.adapter_path"},
+    "tests/test_online.py": {
+        "test_success_threshold": "online.success_threshold",
+        "test_epochs_and_replay_share": "online.epochs online.replay_share",
+        "test_wrong_corrections_stay_out_of_the_weights": "online.tolerance",
+        "test_action_names": "episodic.action_names",
+    },
     "tests/test_run.py": {"test_the_run_folder_keeps_the_contract": "plugins"},
     "tests/test_tools.py": {
         "test_a_page_is_read_through_a_redirect": "tools.page_chars",

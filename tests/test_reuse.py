@@ -81,7 +81,7 @@ def test_a_branch_may_change_a_rate_but_not_the_experiment(run, train):
     start = f"resume_checkpoint={run.folder}/checkpoints/global_step_2"
     with pytest.warns(clagent.ClagentWarning, match="had another actor_rollout_ref.actor.optim.lr"):
         train("method=olora", start, "actor_rollout_ref.actor.optim.lr=0.1")
-    for change, cause in ("method=baseline", "method.name"), ("task_order=10", "tasks"), ("steps_per_task=3", "stages"):
+    for change, cause in ("lora.rank=2", "lora.rank"), ("task_order=10", "tasks"), ("steps_per_task=1", "stages"):
         with pytest.raises(clagent.InputError, match=cause):
             train("method=olora", start, change)
 

@@ -9,10 +9,11 @@ __all__ = ['AGENTS', 'register_agent']
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from .judging import Judge
+from ..config.schema import Settings
 from ..core.errors import InputError
 from ..core.optional import check_installed
 from ..core.records import Conversation
@@ -52,10 +53,14 @@ class _Spec:
     factory: _Factory
     tasks: Sequence[_Task]
     splits: Sequence[Split | None]
-    reward: Callable[[_Task, str], float]
+    judge: Judge
     solve: Callable[[_Task], Sequence[str]] | None
     choices: Callable[[_Task, int], Sequence[str]] | None
     timeout: float
+
+
+class _AgentConfig(Settings):
+    success_threshold: float = 1
 
 # %% ../../nbs/agents/env.ipynb #1751d6e7
 class _AgentEnv(Env):
@@ -63,8 +68,8 @@ class _AgentEnv(Env):
     blocking = True  # tools may wait
     _agent: "SteppedAgent | None" = None
 
-    def __init__(self) -> None:  # it takes no settings
-        super().__init__()
+    def __init__(self, config: _AgentConfig) -> None:
+        super().__init__(config)
 
     def identify(self, seed: int) -> str:
         return str(self.spec.tasks[seed % len(self.spec.tasks)]["question"])
@@ -94,10 +99,14 @@ class _AgentEnv(Env):
         if isinstance(event := self._agent.next(action), Conversation):
             self._conversation = event
             return event.message, 0.0, False, {"success": False, "valid": True}
+        messages = self._agent.agent.messages
         self.close()
-        if not (isinstance(reward := self.spec.reward(self._task, event), Real) and math.isfinite(reward)):
-            raise InputError(f"An agent's reward has to be a finite number, and was {repr(reward)[:80]}.")
-        return "Answered.", float(reward), True, {"success": float(reward) >= 1, "valid": True}
+        if (parts := self.spec.judge(self._task, event, messages)) is None:
+            return "Answered.", 0.0, True, {"success": False, "valid": True, "metrics": {"unscored": 1}}
+        reward = math.fsum(parts.values())
+        metrics = {f"reward/{name}": part for name, part in parts.items() if name}
+        info = {"success": reward >= self.config.success_threshold, "valid": True, "metrics": metrics}
+        return "Answered.", reward, True, info
 
     def conversation(self) -> Conversation:
         return self._conversation
@@ -124,16 +133,19 @@ def register_agent(
     tag: str,
     /,
     tasks: Sequence[_Task] | str | Path | None = None,
-    reward: Callable[[_Task, str], float] = _matches,
+    reward: Callable[..., Any] = _matches,
     *,
     max_turns: int = 8,
     solve: Callable[[_Task], Sequence[str]] | None = None,
     choices: Callable[[_Task, int], Sequence[str]] | None = None,
     timeout: float = 600,
+    success_threshold: float = 1,
+    reward_timeout: float = 120,
 ) -> Callable[[_F], _F]:
     """A decorator for a function from a model to a Strands agent. With `tasks`, `tag` is also a task to train on.
 
-    `reward(task, answer)` of 1 or more is a success. By default the answer has to be the task's `answer`.
+    `reward(task, answer)` gives a number or named parts. It may be async, and take the agent's messages as `episode`.
+    By default the answer has to be the task's `answer`.
     `solve(task)` lists the replies of a demonstration, and `choices(task, turn)` the only replies that are allowed."""
     check_installed("strands", "agents")
 
@@ -141,11 +153,12 @@ def register_agent(
         AGENTS.add(tag, factory)
         if tasks is not None:
             rows: Sequence[_Task] = read_tasks(tasks) if isinstance(tasks, str | Path) else list(tasks)
-            spec = _Spec(factory, rows, _splits(tag, rows), reward, solve, choices, timeout)
+            spec = _Spec(factory, rows, _splits(tag, rows), Judge(reward, reward_timeout), solve, choices, timeout)
             if reward is _matches and not all("answer" in row for row in rows):
                 raise InputError(f"Give each task of {tag} an 'answer', or give register_agent a reward.")
             members = {"spec": spec, "size": len(rows), "max_actions": max_turns}
-            register_env(tag)(type(tag, (_AgentEnv,), members | {"__doc__": factory.__doc__ or "A Strands agent."}))
+            env = type(tag, (_AgentEnv,), members | {"__doc__": factory.__doc__ or "A Strands agent."})
+            register_env(tag, success_threshold=success_threshold)(env)
         return factory
 
     return register

@@ -30,7 +30,8 @@ class SteppedAgent(TextModel):
         self._timeout = timeout
         self._closed = False
         self._calls: list[Future[TextReply]] = []
-        self._result = start_agent(agent_from(factory, self), prompt)
+        self.agent = agent_from(factory, self)
+        self._result = start_agent(self.agent, prompt)
         self._result.add_done_callback(self._end)
 
     def _end(self, result: Future[str]) -> None:

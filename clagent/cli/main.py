@@ -63,6 +63,21 @@ def _run(args: argparse.Namespace) -> None:
     print(config.model_dump_json() if args.json else as_yaml(config).rstrip())
 
 
+def _extend(args: argparse.Namespace) -> None:
+    from clagent.api.run import prepare
+    from clagent.stream.extension import extended_config
+
+    with redirect_stdout(sys.stderr):  # a plug-in may print
+        run = prepare(args.folder, args.words, args.out, extended_config)
+    _execute(run, run.config.plugins, args.json)
+
+
+def _serve(args: argparse.Namespace) -> None:
+    from clagent.cli.serve import serve
+
+    serve(args.folder, args.words, args.host, args.port)
+
+
 def _kg_train(args: argparse.Namespace) -> None:
     args.words = [*_preset_first(args.words, "graph"), "kg.train=true"]
     _run(args)
@@ -220,6 +235,15 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--dry-run", action="store_true", help="check the configuration and print it")
     resume = command(_resume, "continue a run from its last checkpoint")
     resume.add_argument("folder", metavar="DIR")
+    extend = command(_extend, "go on from a finished run with more tasks, more steps or another method")
+    extend.add_argument("folder", metavar="DIR", help="a run folder, or the checkpoint of a stage's end")
+    extend.add_argument("words", nargs="*", default=[], metavar="key=value", help="tasks=[...] names the new ones")
+    extend.add_argument("--out", metavar="DIR", help="the new run folder")
+    serve = command(_serve, "serve an agent that learns from feedback, with OpenAI's API", has_json=False)
+    serve.add_argument("folder", metavar="DIR", help="the agent's folder, which is made if it is not there")
+    serve.add_argument("words", nargs="*", default=[], metavar="key=value")
+    serve.add_argument("--host", default="127.0.0.1", help="any other than loopback needs CLAGENT_API_KEY")
+    serve.add_argument("--port", type=int, default=8000, help="0 takes a free one")
     sweep = command(_sweep, "do one run for each combination of settings, then a report")
     sweep.add_argument("words", nargs="*", metavar="PRESET | FILE.yaml | key=a,b")
     sweep.add_argument("--out", metavar="DIR", help="the folder of the runs and the report")

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from .agents import MINILM, Benchmark, Episodic, Mem0, Mem1, Tools
+from .agents import MINILM, Benchmark, Episodic, Mem0, Mem1, Online, Tools
 from .graph import GraphMemory, Kg
 from .schema import Count, NonNegative, Positive, Proportion, Settings
 
@@ -204,8 +204,8 @@ class Method(Settings):
 
 class ContinualLearning(Settings):
     method: Method = Method()
-    steps_per_task: Count | dict[str, Count] | None = None
-    "Steps in each stage: a number, or a number by tag with a `default` for the rest."
+    steps_per_task: Count | dict[str, Count] | list[Count] | None = None
+    "Steps in each stage: a number, a number by tag with a `default` for the rest, or a list in training order."
     task_order: Annotated[str, Field(pattern=r"^\d+(,\d+)*$")] | None = None
     "Positions in `tasks`, in the order to train them: `210`, or `2,1,0`."
     resume_checkpoint: str | None = None
@@ -274,6 +274,8 @@ class Sft(Settings):
 
 
 class WarmStart(Settings):
+    adapter_path: str | None = None
+    "A LoRA adapter of PEFT's to start from: its folder, or its name on the Hub. `lora` is widened to hold it."
     steps: Annotated[int, Field(ge=0, le=1_000_000, strict=True)] = 0
     "Steps of supervised learning before the first test."
     source: str = "solver"
@@ -398,6 +400,7 @@ class Config(Settings):
     kg: Kg = Kg()
     tools: Tools = Tools()
     benchmark: Benchmark = Benchmark()
+    online: Online = Online()
     sft: Sft = Sft()
     warm_start: WarmStart = WarmStart()
     generated_stream: GeneratedStream = GeneratedStream()

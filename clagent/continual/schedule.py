@@ -38,6 +38,10 @@ def _stage_lengths(tags: list[str], config: Config) -> list[int]:
     steps = config.continual_learning.steps_per_task
     if isinstance(steps, int):
         return [steps] * len(tags)
+    if isinstance(steps, list):
+        if len(steps) != len(tags):
+            raise InputError(f"continual_learning.steps_per_task lists {len(steps)} stages, and there are {len(tags)}.")
+        return steps
     if steps is not None:
         if missing := [tag for tag in tags if tag not in steps and "default" not in steps]:
             raise InputError(f"continual_learning.steps_per_task has no entry for {missing[0]}, and no default.")

@@ -113,6 +113,11 @@ class Episode:
     def reward(self) -> float:
         return sum(turn.reward for turn in self.turns)
 
+    @property
+    def scored(self) -> bool:
+        "False if its judge gave no verdict. It is then counted, and neither learned from nor part of a score."
+        return not self.metrics.get("unscored")
+
 
 def by_group(episodes: Sequence[Episode]) -> list[list[Episode]]:
     groups: dict[int, list[Episode]] = {}

@@ -36,7 +36,8 @@ class Registry(Generic[_T]):
         if not isinstance(name, str) or not name:
             raise InputError(f"Register a {self.kind} under a name, such as 'mine', not under {name!r}.")
         self._entries[name] = entry
-        modules = (frame.f_globals for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>")
+        frames = traceback.walk_stack(inspect.currentframe())  # with None, it skips the callers
+        modules = (frame.f_globals for frame, _ in frames if frame.f_code.co_name == "<module>")
         if not str(next(modules, {}).get("__package__")).startswith("clagent."):
             self._users[name] = entry
             fingerprint(entry)  # it takes the source and the data as they are now

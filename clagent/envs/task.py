@@ -71,14 +71,20 @@ def _warn(message: str) -> None:
 
 # %% ../../nbs/envs/task.ipynb #2be8677c
 class Task:
-    "The environment `tag`, as `custom` and `agent` set it up."
+    "The environment `tag`, or what `factory` makes, as `custom` and `agent` set it up."
 
-    def __init__(self, tag: str, custom: CustomEnv | None = None, agent: AgentProxy | None = None) -> None:
+    def __init__(
+        self,
+        tag: str,
+        custom: CustomEnv | None = None,
+        agent: AgentProxy | None = None,
+        factory: Callable[[], Env] | None = None,
+    ) -> None:
         custom = custom or CustomEnv()
         agent = agent or AgentProxy()
         self.tag = tag
         self.instruction = custom.env_instruction
-        self._factory = env_factory(custom.env_type or tag, **custom.env_config)
+        self._factory = factory or env_factory(custom.env_type or tag, **custom.env_config)
         self._moves: list[_Move] = []
         self._limits = custom.max_actions_per_traj, custom.max_turn or agent.max_turn
         self._found: dict[tuple[Split, int], list[int]] = {}

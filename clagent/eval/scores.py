@@ -21,7 +21,7 @@ from ..core.seeds import derive_seed
 from ..envs.base import Split
 from ..envs.task import Task
 from ..rl.episode_metrics import episode_metrics
-from ..rl.rollout import Move, Player, RunningEpisode, rollout
+from ..rl.rollout import Move, Player, RunningEpisode, rollout, scored
 
 # %% ../../nbs/eval/scores.ipynb #87ecd04f
 _SCORE = "score/"
@@ -63,24 +63,25 @@ def wilson(share: float, n: int, z: float = 1.959964) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class Score:
-    episodes: Sequence[Episode]
+    episodes: Sequence[Episode]  # those that could not be scored are left out of every mean
 
     @property
     def success(self) -> float:
         "The share of episodes that were won, or their mean partial credit."
-        return fmean(map(_credit, self.episodes))
+        return fmean(map(_credit, scored(self.episodes)))
 
     @property
     def reward(self) -> float:
-        return fmean(episode.reward for episode in self.episodes)
+        return fmean(episode.reward for episode in scored(self.episodes))
 
     @property
     def measures(self) -> dict[str, float]:
-        return episode_metrics(self.episodes)
+        share = fmean(not episode.scored for episode in self.episodes)
+        return episode_metrics(scored(self.episodes)) | ({"unscored": share} if share else {})
 
     @property
     def interval(self) -> tuple[float, float]:
-        return wilson(self.success, len(by_group(self.episodes)))
+        return wilson(self.success, len(by_group(scored(self.episodes))))
 
 # %% ../../nbs/eval/scores.ipynb #ddff28e4
 def evaluate(player: Player, task: Task, split: Split, size: EvalBatch, format_penalty: float = 0.0) -> Score:

@@ -17,6 +17,7 @@ from typing import Any, cast
 from ..config.overrides import command_line_layer
 from ..config.training import Config
 from ..core.errors import ClagentWarning, InputError, printable
+from ..core.records import Conversation
 from .agent import GraphAgent
 from .curriculum import split_questions
 from .evaluate import at_random, fixed_policies, means, means_by_kind, sample_of, score_policy
@@ -46,7 +47,11 @@ def attach_stage(agent: GraphAgent) -> None:
         raise InputError("A hosted model cannot be held to a choice.")
     llm = agent.resources.enter_context(closing(load_agent(replace(plan, reply_mode="free"), checkpoint)[0]))
     if kg.query_stage == "walk":
-        agent.parts.query_stage = relation_picker(cast(Agent, llm).choose)
+
+        def choose(instruction: str, observation: str, actions: Sequence[str]) -> str:
+            return cast(Agent, llm).choose(Conversation(instruction, (), observation), actions).text
+
+        agent.parts.query_stage = relation_picker(choose)
     else:
         agent.parts.query_stage = sparql_writer(llm.complete, kg)
 

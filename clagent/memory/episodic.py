@@ -9,7 +9,7 @@ __all__ = []
 import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ import numpy as np
 
 from ..config.training import Config
 from ..core.records import Episode, Turn
+from ..core.retrieval import Retriever, index_texts
 from .base import MEMORIES, Memory, register_memory
 from .store import Entry, Store, Tally
 
@@ -69,6 +70,11 @@ _NEWEST = 0.6  # its share of a return that is kept
 _CANDIDATES = 256  # the nearest situations, among which the neighbours are looked for
 
 
+@lru_cache(maxsize=16)
+def _names(actions: tuple[str, ...], embedder: str | None) -> Retriever[int]:
+    return index_texts([action.replace("_", " ") for action in actions], embedder)
+
+
 class _Situation(Entry):
     returns: dict[str, tuple[float, Tally]]  # by action, with the time of the newest
 
@@ -106,6 +112,9 @@ class _Episodic(Memory):
             for action, kept in entry.returns.items()
             if action in offered
         ]
+        if self._settings.action_names:
+            named = _names(tuple(actions), self._settings.embedder).similar(observation, self._settings.neighbours)
+            votes += [_Vote(actions[place], similarity, 1.0, 0) for place, similarity in named.items()]
         return {action: self._settings.strength * advantage for action, advantage in _advantages(votes).items()}
 
     def update(self, episodes: Sequence[Episode]) -> bool:

@@ -16,6 +16,7 @@ from ..core.records import Episode, by_group
 # %% ../../nbs/rl/episode_metrics.ipynb #35f51478
 def _measure(episode: Episode) -> dict[str, float]:
     row = episode.metrics | {"turns": len(episode.turns), "overflow": episode.overflow, "trimmed": episode.trimmed}
+    row["reward"] = episode.reward
     if sizes := [size for turn in episode.turns if (size := turn.size)]:
         beyond = [(max(0, prompt - episode.task_tokens), reply) for prompt, reply in sizes]
         row["peak_tokens"] = max(map(sum, sizes))
@@ -36,7 +37,6 @@ def training_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     groups = groups if len(groups) < len(episodes) else [list(episodes)]  # with groups of one, the batch is the group
     columns = {
         "success": [episode.success for episode in episodes],
-        "reward": [episode.reward for episode in episodes],
         "action_is_valid": [turn.valid for turn in turns],
         "response_length": [len(turn.sample.tokens) for turn in turns if turn.sample],
         "varied_groups": [np.ptp([episode.reward for episode in group]) > 1e-9 for group in groups],

@@ -133,10 +133,13 @@ class LocalLearner:
         critic = self.critic
         return self._per_decision(samples, lambda forward_pass: critic(forward_pass.features())) if critic else []
 
+    def logprobs(self, samples: Sequence[Sample]) -> list[Floats]:
+        "Under the current weights, of shape (decisions,) for each sample."
+        return self._per_decision(samples, lambda forward_pass: forward_pass.logprobs_and_entropy()[0])
+
     def _with_logprobs(self, examples: list[TrainingExample], field: str) -> list[TrainingExample]:
         "`examples`, with their log-probabilities under the current weights in `field`."
-        samples = [example.sample for example in examples]
-        found: list[Any] = self._per_decision(samples, lambda forward_pass: forward_pass.logprobs_and_entropy()[0])
+        found: list[Any] = self.logprobs([example.sample for example in examples])
         return [replace(example, **{field: logprobs}) for example, logprobs in zip(examples, found, strict=True)]
 
     @torch.no_grad()

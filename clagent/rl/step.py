@@ -25,7 +25,7 @@ from .phase import Phase
 from .player import ModelPlayer
 from .prompting import PromptedPlayer
 from .rewards import filter_groups_by_variance, filter_prompts_by_advantage, normalise_rewards
-from .rollout import Player, rollout
+from .rollout import Player, rollout, scored
 from .sft import demonstrate, imitate, model_groups
 
 # %% ../../nbs/rl/step.ipynb #1bb50597
@@ -70,8 +70,11 @@ def train_step(
     else:
         episodes = by_model = training_episodes(player, task, config, step)
     played = time.perf_counter()
+    count, episodes = len(episodes), scored(episodes)
     observe(task.tag, without_held_out(episodes, held_out))
+    by_model = [episode for episode in by_model if episode.scored]
     metrics = training_metrics(by_model) if by_model else {}
+    metrics |= {"train/unscored": 1 - len(episodes) / count} if len(episodes) < count else {}
 
     if learner and objective != "rl":
         metrics |= imitate(learner, lessons, config.sft, lr, seed, objective)
@@ -97,7 +100,7 @@ def train_step(
     tokens = sum(sum(turn.size or ()) for turn in turns)
     tokens += sum(len(lesson.teacher_prompt + lesson.sample.tokens) for lesson in lessons if lesson.teacher_prompt)
     return episodes, metrics | {
-        "train/episodes": len(episodes),
+        "train/episodes": count,
         "train/held_out_turns": sum(turn.observation in held_out for turn in turns),
         "perf/total_num_tokens": tokens,
         "perf/tokens_per_second": tokens / (end - start),

@@ -167,7 +167,7 @@ def load_checkpoint(folder: Path, learner: LocalLearner | None, parts: Mapping[s
     layout = {"names": [f"adapter_{n}" for n in range(len(ranks))], "ranks": ranks, "parameters": {}} | metadata
     fits = not learner or _fits(learner.policy.adapters, layout, files.get("actor/stack", {}))
     needed = {"actor/method", *(learner.state() if learner else ())}
-    if not fits or not needed <= files.keys() <= needed | {f"actor/{name}" for name in parts}:
+    if not fits or not needed <= files.keys() <= needed | {f"actor/{name}" for name in [*parts, "memory"]}:
         raise InputError(f"{folder} does not fit this run's model, adapters or critic.")
     if learner:
         if not metadata["active"] or set(metadata["active"]) - set(layout["names"]):

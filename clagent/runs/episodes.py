@@ -44,15 +44,19 @@ def _episode_line(episode: Episode, decode: _Decode) -> str:
     return json.dumps(vars(episode) | {"turns": turns}) + "\n"
 
 
-def save_episodes(run: Run, split: str, step: int, episodes: Sequence[Episode], decode: _Decode) -> None:
+def save_episodes(
+    run: Run, split: str, step: int, episodes: Sequence[Episode], decode: _Decode, earlier: str = ""
+) -> None:
+    "Write the file of `step`, which begins with the `earlier` lines."
     cached = decode and lru_cache(maxsize=256)(decode)  # a group has the same prompt many times
     lines = (_episode_line(episode, cached) for episode in episodes)
-    write_text(run.folder / "episodes" / f"{split}_{step}.jsonl", "".join(lines))
+    write_text(run.folder / "episodes" / f"{split}_{step}.jsonl", earlier + "".join(lines))
 
 # %% ../../nbs/runs/episodes.ipynb #0a931a13
 def _heading(episode: Mapping[str, Any]) -> str:
     reward = sum(turn["reward"] for turn in episode["turns"])
     outcome = "success" if episode["success"] else "failure"
+    outcome = "not scored" if episode.get("metrics", {}).get("unscored") else outcome
     cut = ", cut short by max_model_len" if episode.get("overflow") else ""
     return f"{episode['task']}, problem {episode['problem']}: {outcome}, reward {reward:g}{cut}"
 

@@ -9,7 +9,7 @@ __all__ = ['BaseAgent', 'Agent', 'make_agent']
 import signal
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from itertools import islice
@@ -30,11 +30,11 @@ from ..config.training import Config, Rollout, ValKwargs
 from ..continual.base import BaseCLMethod, overrides_hook
 from ..continual.policy import attach
 from ..continual.routing import RoutedCompleter, RoutedPlayer, routes, training_openings
-from ..core.errors import InputError
-from ..core.records import Completer, Conversation, Opening, Request, Turn
+from ..core.errors import ContextFull, InputError
+from ..core.records import Completer, Conversation, Opening, Request, TextReply, Turn
 from ..core.seeds import derive_seed
 from ..eval.scores import Score, evaluate
-from ..memory.base import MEMORIES
+from ..memory.base import MEMORIES, shifts_of
 from ..policy.adapters import save_peft_adapter
 from ..policy.completer import SamplerCompleter
 from ..policy.memory_saving import release_freed_memory
@@ -47,6 +47,7 @@ from ..rl.prompting import PromptedPlayer
 from ..rl.rollout import Player
 from ..runs.checkpoint import load_checkpoint, save_checkpoint
 from ..runs.results import read_record, validate_record
+from .branch import check_one_model
 from .plan import Plan
 from .results import StreamResults
 from .router_export import export_router
@@ -84,6 +85,10 @@ class BaseAgent(ABC):
     @abstractmethod
     def player(self, sampling: Rollout | ValKwargs) -> PromptedPlayer: ...
 
+    @abstractmethod
+    def completer(self, sampling: ValKwargs) -> Completer:
+        "As `complete`, with other `sampling`. Use one at a time."
+
     @contextmanager
     def training_player(self, tag: str, step: int) -> Iterator[PromptedPlayer]:
         yield self.player(self._rollout)
@@ -107,15 +112,26 @@ class BaseAgent(ABC):
 
     def save(self, folder: Path, notes: dict[str, Any]) -> None:
         loss = without_secrets(self.plan.method.get_cl_loss_config())
-        save_checkpoint(folder, self.learner, self._parts(), {"loss": loss, **notes})
+        notes = {"method": self.plan.config.continual_learning.method.name, "loss": loss, **notes}
+        parts: dict[str, Any] = {"method": self.plan.method, "memory": self.memory}
+        save_checkpoint(folder, self.learner, parts, notes)
 
-    def restore(self, folder: Path) -> dict[str, Any]:
-        "Take on the state of a checkpoint, and return its metadata."
-        validate_record(_SavedResults, read_record(path := folder / "metadata.json"), path)
-        return load_checkpoint(folder, self.learner, self._parts())
+    def is_own(self, metadata: Mapping[str, Any]) -> bool:
+        "Whether this agent's method wrote the checkpoint that has this `metadata`."
+        name = self.plan.config.continual_learning.method.name
+        return bool(metadata.get("method", (metadata.get("results") or {}).get("method", name)) == name)
 
-    def _parts(self) -> dict[str, Any]:
-        return {"method": self.plan.method, "memory": self.memory}
+    def restore(self, folder: Path, memory: bool = True, method: bool = True) -> dict[str, Any]:
+        "Take on the state of a checkpoint, and return its metadata. Without its method, its adapters become one."
+        validate_record(_SavedResults, metadata := read_record(path := folder / "metadata.json"), path)
+        method = method and self.is_own(metadata)
+        parts: dict[str, Any] = {"method": self.plan.method} if method else {}
+        load_checkpoint(folder, self.learner, parts | ({"memory": self.memory} if memory else {}))
+        if self.learner and not method:
+            check_one_model(folder, metadata)
+            adapters = self.learner.policy.adapters
+            adapters.set_trainable([adapters.merge(adapters.names)] if adapters.names[1:] else adapters.names)
+        return metadata
 
     def close(self) -> None:
         with _uninterrupted():
@@ -131,15 +147,18 @@ class _HostedAgent(BaseAgent):
         super().__init__(plan)
         client = self._started.enter_context(closing(Client(plan.config.endpoint, "OPENAI_API_KEY")))
         self._model = HostedCompleter(client, plan.config.model_path, 0, self._rollout.response_length)
-        self.complete = self.memory.speaker = self._completer(self._rollout.val_kwargs)
+        self.complete = self.memory.speaker = self.completer(self._rollout.val_kwargs)
 
-    def _completer(self, sampling: Rollout | ValKwargs) -> HostedCompleter:
+    def completer(self, sampling: Rollout | ValKwargs) -> HostedCompleter:
         return replace(self._model, temperature=sampling.temperature, options=_top_p(sampling))
 
     def player(self, sampling: Rollout | ValKwargs) -> HostedPlayer:
-        return HostedPlayer(self._completer(sampling), self.plan.config, self.memory)
+        return HostedPlayer(self.completer(sampling), self.plan.config, self.memory)
 
 # %% ../../nbs/stream/agent.ipynb #3427e6f8
+_GREEDY = ValKwargs(temperature=0)
+
+
 def _as_the_method_wants(config: Config, method: BaseCLMethod) -> Config:
     values = config.model_dump()
     values["lora"]["rank"] = method.first_rank() or config.lora.rank
@@ -165,8 +184,11 @@ class Agent(BaseAgent):
         self._started.enter_context(back_ends)
         self._started.callback(release_freed_memory)
         self.chat = policy.chat
-        complete = SamplerCompleter(self._sampler, self.chat, self._rollout)
-        self.complete = self.memory.speaker = RoutedCompleter(complete, method) if self._routed else complete
+        self.complete = self.memory.speaker = self.completer(self._rollout.val_kwargs)
+
+    def completer(self, sampling: ValKwargs) -> Completer:
+        complete = SamplerCompleter(self._sampler, self.chat, self._rollout.model_copy(update={"val_kwargs": sampling}))
+        return RoutedCompleter(complete, self.plan.method) if self._routed else complete
 
     def player(self, sampling: Rollout | ValKwargs) -> ModelPlayer:
         self._sampler.clear_cache()
@@ -216,18 +238,26 @@ class Agent(BaseAgent):
                 episode.metrics["cut_short"] = 1.0
         return score
 
-    def choose(self, instruction: str, observation: str, actions: Sequence[str]) -> str:
-        "The likeliest of `actions`."
-        chat = self.chat
-        messages = next(self.prompt_memory.prompts(Conversation(instruction, (), observation)))
+    def choose(
+        self, conversation: Conversation, actions: Sequence[str], sampling: ValKwargs = _GREEDY, seed: int = 0
+    ) -> TextReply:
+        "One of `actions`, by default the likeliest."
+        chat, memory = self.chat, self.prompt_memory
         choices = action_trie(chat, tuple(actions))
-        with self.learner.policy.adapters.only(self.route(observation, instruction)) if self._routed else nullcontext():
-            if limit := self.plan.config.agent_proxy.thought_tokens:
-                request = Request(chat.prompt(messages, "<think>"), temperature=0, choices=choices)
+        limit = self.plan.config.agent_proxy.thought_tokens
+        room = (self._rollout.max_model_len or chat.context_length) - limit - choices.depth
+        prompts = (chat.prompt(messages, "<think>" if limit else "") for messages in memory.prompts(conversation))
+        if (prompt := next((prompt for prompt in prompts if len(prompt) <= room), None)) is None:
+            raise ContextFull("The message and its reply are over max_model_len.")
+        shifts = shifts_of(memory, conversation.observation or conversation.message, actions)
+        request = Request(prompt, seed, sampling.temperature, choices=choices, top_p=sampling.top_p, shifts=shifts)
+        instruction, message = conversation.opening
+        with self.learner.policy.adapters.only(self.route(message, instruction)) if self._routed else nullcontext():
+            if limit:
                 [(_, sample, _)] = sample_thought_then_action(self._sampler.sample, chat, [request], limit, "")
             else:
-                (sample,) = self._sampler.sample([Request(chat.prompt(messages), temperature=0, choices=choices)])
-        return chosen_actions(choices, sample.tokens)[0]
+                (sample,) = self._sampler.sample([request])
+        return TextReply(chosen_actions(choices, sample.tokens)[0], len(sample.prompt), len(sample.tokens))
 
     def _adapters_of(self, tag: str) -> tuple[str, ...]:
         if self._routed:

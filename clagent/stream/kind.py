@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 from ..config.training import Config
 from ..policy.model_files import with_absolute_paths
+from ..policy.peft_import import widened
 from ..runs.checkpoint_paths import checkpoints
 from ..runs.folder import RunFolder
 from ..runs.inputs import current_inputs
 from ..runs.kinds import Results, Rows, RunKind
-from .branch import branch, check_branch
+from .branch import branch, check_branch, record_extensions
 from .plan import as_trained, check_demonstrations, make_plan
-from .results import TRANSFER, ScoreTable, StreamResults, progress, summary
+from .results import TRANSFER, ScoreTable, StreamResults, final_rewards, progress, summary
 from .unused_keys import warn_of_unused_keys
 
 if TYPE_CHECKING:
@@ -42,6 +43,8 @@ class StreamRun(RunKind):
         for tag in self.config.tasks:
             self.plan.tasks[tag].check_trainable()
         check_demonstrations(self.plan)
+        if adapter := self.config.warm_start.adapter_path:
+            self.config = self.config.model_copy(update={"lora": widened(self.config.lora, adapter)})
         if self.config.continual_learning.resume_checkpoint:  # a run folder there becomes its last checkpoint
             config = with_absolute_paths(self.config)
             checkpoint, _ = check_branch(config, self.initial_results(), current_inputs(config))
@@ -58,7 +61,7 @@ class StreamRun(RunKind):
             "method": self.label,
             "reply_mode": plan.reply_mode,
             "sequential": not plan.method.interleaved,
-            "warm_start": self.config.warm_start.steps > 0,
+            "warm_start": bool(self.config.warm_start.steps or self.config.warm_start.adapter_path),
             "tasks": plan.columns,
             "stage_ends": [stage.steps[-1] for stage in plan.stages],
             "problems": [len(task.problems("test", self.config.es_manager.test.env_groups)) for task in tasks],
@@ -71,9 +74,11 @@ class StreamRun(RunKind):
     def run(self, run: RunFolder, on_step: Callable[[], None]) -> None:
         from clagent.stream.loop import StreamTrainer  # only now: PyTorch takes seconds to import
 
+        if branches := self.config.continual_learning.resume_checkpoint and not checkpoints(run):
+            record_extensions(run)
         self.plan = as_trained(self.plan, run)
-        if self.config.continual_learning.resume_checkpoint and not checkpoints(run):
-            branch(run, self.initial_results())
+        if branches:
+            branch(run, self.initial_results(), self.plan)
         with closing(StreamTrainer(self.plan, run, on_step)) as trainer:
             trainer.train()
 
@@ -92,8 +97,10 @@ class StreamRun(RunKind):
         table = results["success"]
         stream = results["tasks"][: len(results["stage_ends"])]
         sequential = results["sequential"]
+        rewards = dict(zip(stream, final_rewards(results), strict=False))
         earlier = [table[-1][column] for column, tag in enumerate(stream) if tag != stream[-1]]
         return {name: results[name] for name in TRANSFER} | {
             "learning": fmean(table[column + 1][column] for column in range(len(stream))) if sequential else None,
             "retention": fmean(earlier) if sequential and earlier else None,
+            "mean_reward": fmean(rewards.values()) if rewards else None,
         }

@@ -40,7 +40,7 @@ _ONLY_IN_TRAINING = {
     "trainer": {"logger": []},
     "continual_learning": {"resume_checkpoint": None},
     "sft": {"source": "solver"},
-    "warm_start": {"source": "solver"},
+    "warm_start": {"source": "solver", "adapter_path": None},
 }
 _MODEL = "model_path", "tokenizer_path", "chat_template"
 
@@ -59,6 +59,7 @@ def reopened(run: Run, config: Config, layer: Mapping[str, Any], used: tuple[str
         f"{key.removesuffix('.env_type')}.code"
         for key in differing_keys(result_settings(stored), result_settings(config))
     }
+    replaced |= {key for key in recorded_inputs(run) if key.startswith("memory.") and config.memory != stored.memory}
     recorded = {key: entry for key, entry in recorded_inputs(run).items() if key not in replaced}
     config = pinned(with_secrets(run, config), recorded)
     check_plugins(run, layer)

@@ -9,16 +9,15 @@ __all__ = ['take_step', 'StreamTrainer']
 import hashlib
 import warnings
 from collections.abc import Callable, Sequence
-from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
-from ..continual.base import overrides_hook, step_hooks
 from ..core.errors import ClagentWarning, RunError
 from ..core.records import Episode
 from ..eval.perplexity import general_ability
 from ..eval.scores import heuristic_score, random_score
 from ..eval.transfer import transfer_metrics
+from ..policy.peft_import import load_adapter
 from ..rl.held_out import without_held_out
 from ..rl.sft import warm_start
 from ..rl.step import train_step
@@ -29,6 +28,7 @@ from .agent import Agent, BaseAgent, make_agent
 from .health import HealthMonitor
 from .plan import Plan
 from .results import ScoreTable
+from .stages import introduce_past, stage_trained, start_stage
 
 # %% ../../nbs/stream/loop.ipynb #faf728e2
 def take_step(agent: BaseAgent, tag: str, step: int) -> tuple[list[Episode], dict[str, float]]:
@@ -65,13 +65,6 @@ def _warn_if_trimmed(episodes: Sequence[Episode], kind: str) -> None:
         warnings.warn(notice, ClagentWarning, stacklevel=1)
 
 
-def _warn_if_untrained(agent: BaseAgent) -> None:
-    if agent.learner and not step_hooks(agent.plan.method):
-        for name in (name for name in agent.learner.policy.adapters.parameters if not name.endswith(".scale")):
-            notice = f"The method's parameter {name} is not trained: the task's loss does not use it. Define penalty()."
-            warnings.warn(notice, ClagentWarning, stacklevel=1)
-
-
 def _weights_version(agent: BaseAgent) -> object:
     "A value that changes whenever the adapters that answer for some task do."
     if not agent.learner:
@@ -106,7 +99,7 @@ class StreamTrainer:
             self.loop.start(self._begin, self._resume)
             for index, stage in enumerate(stages):
                 if self.loop.step < stage.steps[0] and (sequential or index == 0):
-                    self._start_task(index)
+                    start_stage(self.agent, index, stage, str(self.loop.checkpoint) if index else None)
                 while self.loop.step < stage.steps[-1]:
                     with self.loop.next_step() as row:
                         row |= self._step(index, self.loop.step)
@@ -121,7 +114,7 @@ class StreamTrainer:
         self._tag = stage.task_at(step)
         self._episodes, metrics = take_step(self.agent, self._tag, step)
         if step == stage.steps[-1] and (not stage.rotation or stage is self.plan.stages[-1]):
-            self._task_trained(index)
+            stage_trained(self.agent, index, stage)
         memory_asks = self.agent.memory.update(without_held_out(self._episodes, self.plan.held_out))
         row = {"task": self._tag, "cl/current_task_idx": index, **metrics, **self.agent.memory.metrics()}
         self._health({"step": step, **row})
@@ -129,21 +122,6 @@ class StreamTrainer:
         every = self.plan.config.trainer.test_freq
         due = every > 0 and (step % every == 0 or step in (stage.steps[-1], self.plan.phase(step).steps[-1]))
         return row | self._evaluate(validate=memory_asks or due, test=step == stage.steps[-1])
-
-    def _start_task(self, index: int) -> None:
-        previous = str(self.loop.checkpoint) if index else None
-        stage = self.plan.stages[index]
-        in_turn = zip_longest(*map(self.agent.openings, dict.fromkeys(stage.rotation or [stage.task])))
-        with seeded(self.loop.seed, "start", index):
-            self.plan.method.on_task_start(index, stage.task, previous)
-            self.plan.method.on_task_inputs(filter(None, chain.from_iterable(in_turn)))
-        _warn_if_untrained(self.agent)
-        self.agent.start_task()
-
-    def _task_trained(self, index: int) -> None:
-        if overrides_hook(self.plan.method, "on_task_trained"):
-            self.plan.method.on_task_trained(index, self.plan.stages[index].task)
-            self.agent.start_task()
 
     def _end_task(self, index: int) -> None:
         self._ended = self.loop.step
@@ -189,12 +167,14 @@ class StreamTrainer:
         }
         self.run.record(**vars(self.scores), **baselines)
         row = {}
+        if (adapter := config.warm_start.adapter_path) and self.agent.learner:
+            load_adapter(self.agent.learner.policy.adapters, adapter)
         if config.warm_start.steps and isinstance(self.agent, Agent):
             tasks = [self.plan.tasks[tag] for tag in config.warm_start.tasks or [self._tag]]
             player = self.agent.player(config.actor_rollout_ref.rollout)
             row = warm_start(player, self.agent.learner.policy, tasks, self.agent.memory, self.plan.held_out)
         self.loop.log(row | self._evaluate(validate=config.trainer.val_before_train, test=True))
-        if row:
+        if row or adapter:
             self.loop.save()
 
     def _save(self, folder: Path, notes: dict[str, Any]) -> None:
@@ -207,6 +187,10 @@ class StreamTrainer:
     def _resume(self, checkpoint: Path) -> dict[str, Any]:
         metadata = self.agent.restore(checkpoint)
         self._ended = metadata["step"] if metadata.get("task_ended") else -1
+        past = [stage.task for stage in self.plan.stages if stage.steps[-1] <= metadata["step"]]
+        if past and not self.agent.is_own(metadata):
+            introduce_past(self.agent, past, str(checkpoint))
+            self._ended = metadata["step"]
         self.scores = ScoreTable(**metadata["results"])
         self.run.record(**vars(self.scores))
         for row in self.run.rows():

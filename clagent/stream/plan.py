@@ -16,13 +16,14 @@ from ..config.training import Config
 from ..continual.base import BaseCLMethod, make_method
 from ..continual.schedule import Stage, check_tags, phases, stages
 from ..core.errors import ClagentWarning, InputError, unknown_name_error
-from ..envs.task import Task, make_tasks, reply_mode
+from ..envs.task import Task, make_tasks, reply_mode, withhold_trained
 from ..files.text import read_text
 from ..memory.base import MEMORIES, config_sections, shifts_actions, stores_episodes
 from ..policy.model_files import check_source, read_template
 from ..rl.demonstrations import Solver, Source, open_source
 from ..rl.held_out import HeldOut
 from ..rl.phase import Phase
+from ..runs.results import report_damage
 from ..runs.run import Run
 
 # %% ../../nbs/stream/plan.ipynb #96c1d0d8
@@ -158,8 +159,17 @@ def make_plan(config: Config, ask_hub: bool = True, needs_model: bool = True) ->
 
 # %% ../../nbs/stream/plan.ipynb #343d7b52
 def as_trained(plan: Plan, run: Run) -> Plan:
-    "`plan`, with free replies if `run` had them on a task that lists its actions."
+    """`plan`, with free replies if `run` had them on a task that lists its actions.
+
+    A task that joined the run later is kept from being scored on what the stages before it trained on."""
     results = run.results
+    with report_damage(run.folder / "results.json"):
+        extensions = [(list(each["trained"]), list(each["known"])) for each in results.get("extensions", [])]
+    for trained, known in extensions:
+        tested = [tag for tag in known if tag in results["tasks"]]
+        then = make_tasks(plan.config.model_copy(update={"tasks": trained, "eval_tasks": tested}))
+        added = (task for tag, task in plan.tasks.items() if tag in results["tasks"] and tag not in known)
+        withhold_trained(added, [then[tag] for tag in trained])
     asked = {config.agent_proxy.reply_mode for config in (plan.config, run.config)}
     if results.get("reply_mode") != "free" or asked != {"auto"}:
         return plan

@@ -64,10 +64,13 @@ def _unused(plan: Plan) -> Iterator[tuple[str, str]]:
     yield from _unused_by_memories(plan)
     yield "kg", "outside `clagent kg train`"
     yield "benchmark", "without benchmark.name"
+    yield "online", "outside `clagent.open_agent` and `clagent serve`"
     if not plan.method.trains:
         yield from ((key, f"with method={method.name}") for key in ("algorithm", "actor_rollout_ref.actor"))
     unused = [] if config.sampler == "vllm" else ["vllm", "actor_rollout_ref.actor.importance_cap"]
-    unused += {"local": ["endpoint"], "openai": ["lora", "tokenizer_path", "chat_template"]}.get(config.sampler, [])
+    unused += {"local": ["endpoint"], "openai": ["lora", "warm_start", "tokenizer_path", "chat_template"]}.get(
+        config.sampler, []
+    )
     yield from ((key, f"with sampler={config.sampler}") for key in unused)
     if config.endpoint.url:
         yield from ((f"vllm.{key}", "on a server") for key in ("gpu_memory_utilization", "enforce_eager"))
