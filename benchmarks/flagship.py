@@ -7,8 +7,9 @@ import json
 import os
 import time
 from itertools import product
+from operator import truediv
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 import pandas as pd
 from learning import finish
@@ -16,7 +17,10 @@ from matplotlib.figure import Figure
 from tables import Rows, main
 
 import clagent
+from clagent.config.agents import MINILM
 from clagent.config.load import load_config
+from clagent.core import retrieval
+from clagent.core.embedding import embed
 
 AGENTS = {
     "Weights: routed": ("routed", "current"),
@@ -60,8 +64,11 @@ def point(runs: Path, name: str, method: str, memory: str, steps: int) -> dict[s
     folder = runs / f"flagship_{name}_{method}_{memory}_{steps}"
     if not (kept := folder / "final.json").exists():
         words = ["text_stream", *stream(runs, name), f"method={method}", f"memory={memory}", f"steps_per_task={steps}"]
+        embed(MINILM, ["Loading the embedder is not timed."])
+        retrieval._vector.cache_clear()  # nor may a point profit from the embeddings of another
         wall, cpu = time.perf_counter(), time.process_time()
         finish(folder, [*words, "es_manager.test.env_groups=1", "trainer.general_tokens=0"])
+        retrieval._vector.cache_clear()
         found = clagent.evaluate(folder, ["es_manager.test.env_groups=40"])
         found["cpu_share"] = (time.process_time() - cpu) / (time.perf_counter() - wall)  # a run's own times are wall
         kept.write_text(json.dumps(found))
@@ -71,7 +78,7 @@ def point(runs: Path, name: str, method: str, memory: str, steps: int) -> dict[s
     return {
         "episodes": metrics["train/episodes"].sum(),
         "learning_seconds": found["cpu_share"] * learning,
-        "answer_ms": 1000 * found["cpu_share"] * sum(found["seconds"]) / sum(found["problems"]),
+        "answer_ms": 1000 * found["cpu_share"] * median(map(truediv, found["seconds"], found["problems"])),
         "success": fmean(found["success"]),
         "random": fmean(found["random"]),
     }

@@ -41,7 +41,9 @@ def conflict_scores(runs: Path, agent: str, seed: int) -> Rows:
 
 def memories_conflict(runs: Path) -> Rows:
     jobs = [(agent, seed) for agent in AGENTS for seed in range(1 if agent == "none" else 3)]
-    return [row for job in jobs for row in conflict_scores(runs, *job)]
+    rows = [row for job in jobs for row in conflict_scores(runs, *job)]
+    none, latest = (fmean(row["average"] for row in rows if row["memory"] == name) for name in ("none", "latest"))
+    return [row | {"over_none": row["average"] - none, "over_latest": row["average"] - latest} for row in rows]
 
 
 def locomo_recall(runs: Path) -> Rows:

@@ -110,6 +110,39 @@ def test_epochs_and_replay_share(new, setting, steps):
         assert report.steps == steps
 
 
+def test_every_new_exchange_is_trained_on_and_only_a_changed_answer_is_new_again(new):
+    with new(*NO_MEMORY, "online={epochs:1,tolerance:1}", "sft.env_groups=4") as agent:
+        ids = teach(agent, "Bandit", "Left", 50)
+        assert agent.learn().exchanges == 40
+        for id in ids:
+            agent.feedback(id, reward=0)
+        assert set(agent.exchanges.learning) == {"learned", "held back"}
+        agent.feedback(agent.exchanges.query("learning == 'learned'").index[0], correction="Up")
+        report = agent.learn()
+        assert (report.exchanges, report.old.exchanges, report.recent) == (1, 10, None)
+
+
+def test_chats_that_end_alike_are_learned_in_a_context_that_just_fits(new):
+    with new(*NO_MEMORY, "actor_rollout_ref.rollout={response_length:60,max_model_len:120}") as agent:
+        for number in range(10):
+            said = zip(["user", "assistant", "user"], [f"Bandit {number}", "Up", "Down"], strict=True)
+            agent.feedback(agent.ask([{"role": role, "content": text} for role, text in said]).id, correction="Left")
+        assert agent.learn().exchanges == 8
+
+
+def test_opening_neither_clears_an_agent_nor_pretends_to_start_it_anew(new, tmp_path):
+    (tmp_path / "agent").mkdir(mode=0o755)
+    with new() as agent:
+        teach(agent, "Bandit", "Left", 1)
+    assert agent.folder.stat().st_mode & 0o077 == 0
+    for word, cause in ("method=routed", "only for a new agent"), (f"resume_checkpoint={tmp_path}", "did not start"):
+        with pytest.raises(clagent.InputError, match=cause):
+            new(word)
+    (agent.folder / "agent.json").unlink()
+    with pytest.raises(clagent.InputError, match="json is missing"):
+        new()
+
+
 def test_free_replies_and_choices_are_learned_together(new):
     with new(*NO_MEMORY, "online.epochs=60") as agent:
         teach(agent, "Bandit", "Left Left", choices=None)
@@ -125,6 +158,8 @@ def test_what_is_forgotten_leaves_the_folder_and_later_learning(new, settings):
         assert agent.learn().kept
         held_back = list(agent.exchanges.learning[ids] == "held back")
         assert [agent.forget(id) for id in ids] == [not held for held in held_back]
+        assert not list(agent.folder.glob("versions/*/method"))
+        assert not any("[[" in path.read_text() for path in agent.folder.glob("versions/*/actor/state.json"))  # tokens
         teach(agent, "Sokoban", "Left")
         report = agent.learn()
         assert report.kept and report.old is None
@@ -162,6 +197,7 @@ def test_an_agent_starts_from_a_run_and_outlives_it(train, tmp_path, words):
     shutil.rmtree(run.folder)
     with clagent.open_agent(tmp_path / "agent", [short]) as agent:
         assert [agent.ask(turn["observation"]).text.strip() for turn in turns] == free
+        assert {"replay", "episodic"} < set(agent.config.memory.split("+"))
         if "memory=episodic" in words:
             assert all([agent.ask(turn["observation"], WAYS).text] == turn["actions"] for turn in turns)
     with clagent.open_agent(tmp_path / "agent", ["method=baseline"] * ("method=frozen" in words)) as agent:

@@ -27,12 +27,14 @@ from ..tools.registry import TOOLS
 
 # %% ../../nbs/agents/build.ipynb #02cc039c
 def make_memory(name: str, folder: str | Path | None = None, **settings: Any) -> Memory:
-    "The memory `name`, with the `settings` of its section. One that stores something keeps it in `folder`."
+    "The memory `name`, with `settings` for its parts. One that stores something keeps it in `folder`."
     kind = MEMORIES[name]
-    section = (config_sections(kind) or (name,))[-1]
+    sections = config_sections(kind) or (name,)
     values = {"experience_replay": {"buffer_size": BUFFER_IN_USE}}
-    if settings:
-        values[section] = values.get(section, {}) | settings
+    for key, value in settings.items():
+        having = [section for section in sections if key in Config().model_dump().get(section, ())]
+        for section in having or sections[-1:]:
+            values.setdefault(section, {})[key] = value
     memory = kind(validate(Config, values))
     memory.folder = None if folder is None else Path(folder).expanduser().absolute()
     return memory

@@ -13,7 +13,7 @@ from itertools import groupby
 from typing import Any
 
 from ..core.errors import InputError
-from ..core.records import Conversation, TextReply, Turn
+from ..core.records import ClosingTurn, Conversation, TextReply, Turn
 from ..core.thoughts import split_thought
 
 # %% ../../nbs/agents/messages.ipynb #6731f69e
@@ -82,6 +82,7 @@ def as_conversation(
             past.append(Turn(waiting, waiting, text.replace("</think>\n", "</think>", 1), (action,), 0.0))
         elif not any("toolResult" in block for block in blocks):
             task = text
+            past[-1:] = [ClosingTurn(**vars(turn)) for turn in past[-1:]]
         waiting = "" if role == "assistant" else text
     return Conversation(_instruction(system, tools, forced), past, waiting, task=task)
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Tokens', 'Shift', 'Message', 'ActionTrie', 'Request', 'Sample', 'Sampler', 'Turn', 'Episode', 'by_group', 'TextReply',
-           'Completer', 'Opening', 'Conversation']
+           'Completer', 'Opening', 'ClosingTurn', 'Conversation']
 
 # %% ../../nbs/core/records.ipynb #aedcb6a4
 from collections.abc import Sequence
@@ -146,6 +146,11 @@ class Opening(NamedTuple):
 
     instruction: str
     message: str
+
+
+@dataclass(frozen=True)
+class ClosingTurn(Turn):
+    "In a chat, the last turn before the user asks for something new."
 
 
 @dataclass(frozen=True)

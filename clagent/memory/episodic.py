@@ -23,6 +23,11 @@ from .base import MEMORIES, Memory, register_memory
 from .store import Entry, Store, Tally
 
 # %% ../../nbs/memory/episodic.ipynb #a44dd213
+def _outcome(success: bool, returned: float) -> float:
+    beyond = returned - success
+    return 2 * success - 1 + 0.5 * beyond / (1 + abs(beyond))
+
+
 def _returns(episodes: Sequence[Episode], gamma: float) -> dict[str, dict[str, float]]:
     "By situation and action."
     found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
@@ -31,7 +36,7 @@ def _returns(episodes: Sequence[Episode], gamma: float) -> dict[str, dict[str, f
         for turn in reversed(episode.turns):
             later += turn.reward
             if turn.actions:
-                found[turn.observation][turn.actions[0]].append(later)
+                found[turn.observation][turn.actions[0]].append(_outcome(bool(episode.success), later))
             later *= gamma
     return {start: {action: fmean(each) for action, each in by_action.items()} for start, by_action in found.items()}
 
@@ -44,7 +49,7 @@ _RIVALS = 0.1
 class _Vote(NamedTuple):
     action: str
     similarity: float
-    value: float  # the return
+    outcome: float
     time: int
 
 
@@ -53,8 +58,7 @@ def _advantages(votes: Sequence[_Vote]) -> dict[str, float]:
         return {}
     names, similarities, values, times = zip(*votes, strict=True)
     actions = np.array([names.index(name) for name in names])
-    low, high = min(0, *values), max(1, *values)
-    outcomes = 2 * (np.array(values) - low) / (high - low) - 1
+    outcomes = np.array(values)
     weights = np.exp((np.array(similarities) - _UNRELATED) / _WIDTH)
     for action in set(actions.tolist()):
         own = np.flatnonzero(actions == action)
@@ -66,7 +70,7 @@ def _advantages(votes: Sequence[_Vote]) -> dict[str, float]:
     return {name: float(means[action]) for name, action in zip(names, actions, strict=True)}
 
 # %% ../../nbs/memory/episodic.ipynb #654cca91
-_NEWEST = 0.6  # its share of a return that is kept
+_NEWEST = 0.6  # its share of an outcome that is kept
 _CANDIDATES = 256  # the nearest situations, among which the neighbours are looked for
 
 
@@ -76,7 +80,7 @@ def _names(actions: tuple[str, ...], embedder: str | None) -> Retriever[int]:
 
 
 class _Situation(Entry):
-    returns: dict[str, tuple[float, Tally]]  # by action, with the time of the newest
+    returns: dict[str, tuple[float, Tally]]  # the outcome by action, with the time of the newest
 
 # %% ../../nbs/memory/episodic.ipynb #31ef99b7
 @register_memory("episodic")

@@ -36,7 +36,7 @@ def _stated(text: str) -> Iterator[Triple]:
 
 
 def _move(turn: Turn, relation: str) -> Triple:
-    return _short(turn.observation), relation, _short(", ".join(turn.actions))
+    return turn.observation.strip(), relation, _short(", ".join(turn.actions))
 
 
 def _triples(episode: Episode) -> Iterator[Triple]:
@@ -53,6 +53,8 @@ def _learn(facts: FactStore, episodes: Sequence[Episode]) -> None:
     lost = (episode for episode in episodes if episode.task and not episode.success and len(episode.turns) == 1)
     refuted = {triple for episode in lost for triple in _triples(replace(episode, success=True))}
     facts.drop(facts.all[triple] for triple in sorted(facts.all.keys() & refuted - {triple for _, triple in found}))
+    judged = {_move(turn, "answered by") for episode in episodes if episode.task for turn in episode.turns}
+    facts.drop(facts.all[triple] for triple in sorted(facts.all.keys() & judged))
     turns = (turn for episode in reversed(best_first) for turn in episode.turns if episode.success)
     replies = {_move(turn, _WON_BY): turn.reply for turn in turns}
     decided: set[str] = set()

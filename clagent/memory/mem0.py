@@ -36,7 +36,8 @@ def _texts(episodes: Sequence[Episode]) -> Iterator[str]:
 def _outdated(episodes: Sequence[Episode]) -> list[str]:
     found = set(_texts(episodes))
     opposites = _texts([replace(episode, success=not episode.success) for episode in episodes])
-    return [text for text in opposites if text not in found]
+    unjudged = _texts([replace(episode, task="") for episode in episodes])
+    return [text for text in (*opposites, *unjudged) if text not in found]
 
 # %% ../../nbs/memory/mem0.ipynb #f921b495
 def _facts(reply: str) -> str:

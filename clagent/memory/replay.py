@@ -9,12 +9,13 @@ __all__ = ['EXCHANGE', 'BUFFER_IN_USE']
 import random
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..config.training import Config
-from ..core.records import Episode, Turn
+from ..core.records import ClosingTurn, Episode, Turn
 from ..core.seeds import derive_seed
 from .base import MEMORIES, Memory, register_memory, won_turn
 from .store import Entry, Key, Store
@@ -27,6 +28,10 @@ BUFFER_IN_USE = 1_000_000  # the default `buffer_size` of an agent that is not i
 class _Experience(Entry):
     reward: float
     turns: list[tuple[str, str]]
+
+    def shown(self) -> list[Turn]:
+        "Several turns are marked with their start, so that none is taken out as the twin of another memory's."
+        return [replace(won_turn(*turn), observation=self.start * (len(self.turns) > 1)) for turn in self.turns]
 
 
 def _experience(episode: Episode) -> _Experience:
@@ -56,7 +61,8 @@ class _Replay(Memory):
         "The best last."
         store, count = self._store, self._settings.max_examples_in_prompt
         if (rule := self._settings.example_selection) == "similar":
-            shown = self._context.recall(past, observation)
+            begun = max((n for n, turn in enumerate(past, 1) if isinstance(turn, ClosingTurn)), default=0)
+            shown = self._context.recall(past[begun:], observation)
             return [
                 entry for entry, _ in reversed(store.nearest(shown[0].observation if shown else observation, count))
             ]
@@ -71,8 +77,8 @@ class _Replay(Memory):
 
     def recall(self, past: Sequence[Turn], observation: str) -> Sequence[Turn]:
         with self._lock:
-            turns = [turn for example in self._examples(past, observation) for turn in example.turns]
-        return [*(won_turn(*turn) for turn in turns), *self._context.recall(past, observation)]
+            turns = [turn for example in self._examples(past, observation) for turn in example.shown()]
+        return [*turns, *self._context.recall(past, observation)]
 
     def _admitted(self, wins: Sequence[Episode]) -> tuple[list[_Experience], bool]:
         "The new examples, and whether they call for a validation."
@@ -96,7 +102,8 @@ class _Replay(Memory):
         won = [_experience(episode).turns for episode in episodes if episode.success]
         lost = (_experience(episode) for episode in episodes if episode.task and not episode.success)
         held = ((self._store.entries.get((task, loss.start)), loss) for loss in lost for task in self._store.sizes)
-        return [old.key for old, loss in held if old and old.turns == loss.turns and old.turns not in won]
+        repeated = (old for old, loss in held if old and old.turns == loss.turns[: len(old.turns)])
+        return [old.key for old in repeated if old.turns not in won]
 
     def update(self, episodes: Sequence[Episode]) -> bool:
         episodes = [episode for episode in episodes if episode.turns]

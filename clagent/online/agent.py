@@ -29,7 +29,7 @@ from .curve import curve, table
 from .exchanges import Exchanges
 from .folder import AgentFolder
 from .gate import Report, with_sides
-from .learning import Attempt, train_stage
+from .learning import METHOD_STATE, Attempt, train_stage
 from .memory import FeedbackMemory
 from .questions import Feedback, Question
 from ..policy.peft_import import load_adapter
@@ -88,16 +88,18 @@ class OnlineAgent:
             self._agent = agent = opened.enter_context(closing(load_agent(plan, None)[0]))
             if agent.memory.state_tokens:
                 raise InputError("MEM1's state lasts one episode, and an agent in use has none. Use another memory.")
+            if not (database := self.folder / "exchanges.sqlite").exists() and home.is_made:
+                raise InputError(f"{database}, which has this agent's feedback and names its weights, is missing.")
+            self._exchanges = opened.enter_context(closing(Exchanges(database)))
             if not home.is_made:
+                if self._exchanges.all():
+                    raise InputError(f"{self.folder / 'agent.json'} is missing. Put it back from a copy of the folder.")
                 home.begin(config)
                 if (adapter := config.warm_start.adapter_path) and agent.learner:
                     load_adapter(agent.learner.policy.adapters, adapter)
                 if not config.continual_learning.resume_checkpoint:
                     agent.save(home.checkpoint(0), {"step": 0})
             agent.restore(home.checkpoint(0))
-            if not (database := self.folder / "exchanges.sqlite").exists() and home.is_made:
-                raise InputError(f"{database}, which has this agent's feedback and names its weights, is missing.")
-            self._exchanges = opened.enter_context(closing(Exchanges(database)))
             self._memory = FeedbackMemory(agent.memory, config, self._exchanges, self.folder / "memory")
             self._version = 0
             self._take_current()
@@ -152,7 +154,7 @@ class OnlineAgent:
             if text and not exchange.choices and isinstance(self._agent, Agent):
                 limit = self.config.actor_rollout_ref.rollout.response_length
                 check_limit("The correction", len(self._agent.chat.encode(text)), limit, "tokens")
-            self._exchanges.judge(exchange, given.reward, text)
+            self._exchanges.judge(exchange, given.reward, text, self.config.online.success_threshold)
             self._memory.catch_up()
 
     def learn(self, retry: bool = False) -> Report:
@@ -165,12 +167,14 @@ class OnlineAgent:
             judged = self._exchanges.judged()
             usable = [each for each in judged if each.target(self.config.online.success_threshold)]
             recent = with_sides([each for each in usable if not each.learned and (retry or not each.set_aside)], judged)
-            if len({each.held_back for each in recent}) < 2:
-                return Report(False, "Too little new feedback: it takes the right replies to five new questions.")
-            number = len(self._exchanges.attempts()) + 1
-            forgot = 0 < self._version <= self._exchanges.counter("forgot_at")
             old = [each for each in usable if each.learned]
-            attempt = Attempt(number, recent, old, self._home.checkpoint(self._version), forgot)
+            if all(each.held_back for each in recent) or not any(each.held_back for each in (*recent, *old)):
+                return Report(
+                    False,
+                    "Too little new feedback. The right replies to five new questions will do.",
+                )
+            number = len(self._exchanges.attempts()) + 1
+            attempt = Attempt(number, recent, old, self._home.checkpoint(self._version))
             report, trained_on = train_stage(self.config, attempt, self._home.checkpoint(number))
             with self._replying, self._writing:
                 now = {each.id: each for each in self._exchanges.judged()}
@@ -199,7 +203,12 @@ class OnlineAgent:
         "Remove an exchange from the folder, the memory and all later learning. True if the weights have seen it."
         with self._replying, self._writing:
             self._check_open()
-            self._memory.forget(exchange := self._exchanges[id])
+            if (exchange := self._exchanges[id]).judged:
+                for state in self.folder.glob(f"versions/[0-9]*/{METHOD_STATE}"):
+                    state.rename(state.with_name(f".{uuid.uuid4().hex}"))  # at once, in case the process dies
+                for state in self.folder.glob("versions/[0-9]*/.*"):
+                    shutil.rmtree(state)
+            self._memory.forget(exchange)
             return exchange.seen is not None
 
     @property
@@ -216,7 +225,7 @@ class OnlineAgent:
         return f"<The agent in {self.folder.name}: {f'version {self._version}' if self._opened else 'closed'}>"
 
     def _repr_png_(self) -> Any:
-        return self.plot()._repr_png_() if self._opened and self._exchanges.counter("judged") else None  # type: ignore[attr-defined]
+        return self.plot()._repr_png_() if self._opened and self._exchanges.judged() else None  # type: ignore[attr-defined]
 
     def close(self) -> None:
         "Wait for any `learn`, and release the model and the folder."

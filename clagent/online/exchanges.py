@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +62,8 @@ CREATE TABLE IF NOT EXISTS exchanges (
 CREATE TABLE IF NOT EXISTS attempts (
     version INTEGER PRIMARY KEY, time REAL, judged INTEGER, report TEXT, in_force INTEGER
 );
-CREATE TABLE IF NOT EXISTS counters (judged INTEGER, forgot_at INTEGER);
-INSERT INTO counters SELECT 0, 0 WHERE NOT EXISTS (SELECT * FROM counters);
+CREATE TABLE IF NOT EXISTS counters (judged INTEGER);
+INSERT INTO counters SELECT 0 WHERE NOT EXISTS (SELECT * FROM counters);
 COMMIT;
 """
 
@@ -111,28 +111,28 @@ class Exchanges:
         "Those with feedback, in the order in which it came."
         return list(map(_exchange, self._rows("SELECT * FROM exchanges WHERE judged > ? ORDER BY judged", after)))
 
-    def judge(self, old: Exchange, reward: float | None, correction: str | None) -> Exchange:
-        "Replace what is given of the feedback on `old`, which is then new to `learn`."
-        correction = correction or old.correction
+    def judge(self, old: Exchange, reward: float | None, correction: str | None, threshold: float) -> Exchange:
+        "Replace what is given of the feedback on `old`. If that changes the right reply, it is new to `learn`."
+        reward, correction = old.reward if reward is None else reward, correction or old.correction
+        same = replace(old, reward=reward, correction=correction).target(threshold) == old.target(threshold)
         retracted = [text for text in dict.fromkeys([*old.retracted, old.correction]) if text and text != correction]
         with self._transaction() as db:
             db.execute("UPDATE counters SET judged = judged + 1")
             db.execute(
-                """UPDATE exchanges SET reward = coalesce(?, reward), correction = ?, retracted = ?,
-                judged = (SELECT judged FROM counters), learned = NULL, set_aside = 0 WHERE id = ?""",
-                (reward, correction, json.dumps(retracted), old.id),
+                """UPDATE exchanges SET reward = ?, correction = ?, retracted = ?, learned = ?, set_aside = ?,
+                judged = (SELECT judged FROM counters) WHERE id = ?""",
+                (
+                    reward,
+                    correction,
+                    json.dumps(retracted),
+                    *((old.learned, old.set_aside) if same else (None, 0)),
+                    old.id,
+                ),
             )
         return self[old.id]
 
     def delete(self, exchange: Exchange) -> None:
-        with self._transaction() as db:
-            db.execute("DELETE FROM exchanges WHERE id = ?", [exchange.id])
-            if exchange.learned or exchange.seen:
-                db.execute("UPDATE counters SET forgot_at = (SELECT max(version) FROM attempts)")
-
-    def counter(self, name: str) -> int:
-        "`judged`, or `forgot_at`: the last version that there was when something learned was forgotten."
-        return int(self._rows("SELECT * FROM counters")[0][name])
+        self._rows("DELETE FROM exchanges WHERE id = ?", exchange.id)
 
     def attempts(self) -> list[dict[str, Any]]:
         return [dict(row) | {"report": json.loads(row["report"])} for row in self._rows("SELECT * FROM attempts")]

@@ -74,6 +74,16 @@ def by_kind(name: str, exchanges: Sequence[Exchange]) -> dict[str, list[Exchange
     return kinds
 
 
+class _InTurn(Task):
+    "Its problems are drawn in their order, so that none is missed."
+
+    _drawn = 0
+
+    def draw(self, seed: int, n: int) -> list[int]:
+        self._drawn += n
+        return list(range(self._drawn - n, self._drawn))
+
+
 def task_of(tag: str, exchanges: Sequence[Exchange], threshold: float) -> Task:
     "Problem n is `exchanges[n % len(exchanges)]`."
-    return Task(tag, factory=partial(_FeedbackEnv, _Lessons(exchanges, threshold)))
+    return _InTurn(tag, factory=partial(_FeedbackEnv, _Lessons(exchanges, threshold)))

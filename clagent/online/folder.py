@@ -48,14 +48,25 @@ def _from_run(config: Config, layer: dict[str, Any]) -> Config:
     taken -= set() if theirs.sampler == "openai" else {"sampler", "endpoint"}  # the run's server may be gone
     name = "replay" if theirs.continual_learning.method.name == "replay" else theirs.memory
     if stores_episodes(kind := MEMORIES[name]) and not kind(theirs).state_tokens:
-        taken |= {"memory", *config_sections(kind)}
-    values = config.model_dump() | theirs.model_dump(include=taken)
+        taken |= set(config_sections(kind))
+        stored = [part for part in MEMORIES.parts(name) if stores_episodes(MEMORIES[part])]
+        name = "+".join(dict.fromkeys([*stored, *MEMORIES.parts(config.memory)]))
+    else:
+        name = config.memory
+    values = config.model_dump() | theirs.model_dump(include=taken) | {"memory": layer.get("memory", name)}
     own = {
         "continual_learning": {"method": theirs.continual_learning.method.model_dump()},
         "agent_proxy": {"thought_tokens": theirs.agent_proxy.thought_tokens},
         "experience_replay": {"buffer_size": config.experience_replay.buffer_size, "refresh": True},
     }
     return validate(Config, deep_merge(values, own, {"continual_learning": {"resume_checkpoint": str(checkpoint)}}))
+
+
+def _check_same_start(stored: Config, layer: dict[str, Any]) -> None:
+    for section, key in ("continual_learning", "resume_checkpoint"), ("warm_start", "adapter_path"):
+        began, asked = getattr(getattr(stored, section), key), layer.get(section, {}).get(key)
+        if asked and not (began and Path(began).resolve().is_relative_to(Path(asked).expanduser().resolve())):
+            raise InputError(f"This agent did not start from {asked}. For one that does, name a new folder.")
 
 
 def _check_same_model(stored: Config, asked: Config) -> None:
@@ -100,7 +111,13 @@ class AgentFolder(Run):
         layer = command_line_layer(overrides)
         if self.is_made:
             asked = with_absolute_paths(overridden(self, layer))
+            _check_same_start(self.config, layer)
+            if "adapter_path" in layer.get("warm_start", {}):  # which widened `lora` at the start
+                asked = asked.model_copy(update={"lora": self.config.lora})
             _check_same_model(self.config, asked)
+            method = asked.continual_learning.method.name
+            if method == "routed" != self.config.continual_learning.method.name:
+                raise InputError("method=routed can be chosen only for a new agent.")
             return reopened(self, asked, layer, _USED)
         config = with_absolute_paths(load_config("online", overrides))
         load_plugins(config.plugins)
@@ -113,6 +130,7 @@ class AgentFolder(Run):
         "Clear away any earlier attempt, and copy the checkpoint that the agent starts from."
         if (versions := self.checkpoint(0).parent).exists():
             shutil.rmtree(versions)
+        self.folder.chmod(0o700)
         versions.mkdir()
         if source := config.continual_learning.resume_checkpoint:
             shutil.copytree(source, self.checkpoint(0))

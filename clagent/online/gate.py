@@ -26,8 +26,9 @@ from ..stream.agent import Agent
 _EVERY, _MOST_HELD_BACK = 5, 200
 
 
-def _question(exchange: Exchange) -> tuple[str, str]:
-    return twin_key(exchange.conversation.task), twin_key(exchange.conversation.message)
+def _question(exchange: Exchange) -> tuple[str, ...]:
+    asked = exchange.conversation
+    return tuple(map(twin_key, [*(turn.message for turn in asked.past), asked.message]))
 
 
 def with_sides(recent: Sequence[Exchange], judged: Sequence[Exchange]) -> list[Exchange]:

@@ -243,7 +243,10 @@ def _is_control(other: Group, group: Group) -> bool:
     memories = "memory", *MEMORIES.names()
     same = group.method == other.method or {group.method, other.method} == {"replay", "frozen"}
     keys = set(differing_keys(group.first.settings, other.first.settings)) - {f"{_METHOD}name"}
-    return same and is_plain(other) and not is_plain(group) and all(map(is_of_memory, keys))
+    remembers = group.method == "replay" or group.memory not in _CONTEXTS
+    has_none = other.method != "replay" and other.memory in _CONTEXTS
+    simpler = is_plain(other) and remembers and (has_none or not is_plain(group))
+    return same and simpler and all(map(is_of_memory, keys))
 
 
 def _gaps(group: Group, baseline: Group, measured: _Measured) -> dict[RunKey, _Measures]:
