@@ -68,8 +68,8 @@ class Online(Settings):
     "How often `learn` draws each new exchange, on average."
     replay_share: Annotated[float, Field(ge=0, le=0.9, strict=True)] = 0.5
     "The share of its draws that are of feedback which it has learned before."
-    tolerance: Proportion = 0.05
-    "How far one held-back score may fall, if the other rises by more, with the new weights still kept."
+    tolerance: Proportion = 0.1
+    "How far one held-back score may fall, as a share of the other's rise, with the new weights still kept."
 
 # %% ../../nbs/config/agents.ipynb #2980365e
 _Domain = Annotated[str, Field(pattern=r"^(\*|[0-9a-f:]+|(\*\.)?([\w-]{1,63}\.)*[\w-]{1,63}\.?)$")]

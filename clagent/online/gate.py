@@ -90,9 +90,8 @@ class Report:
 def verdict(old: Check | None, recent: Check | None, tolerance: float) -> tuple[bool, str]:
     "Whether the new weights are kept, and why."
     checks = {name: check for name, check in (("old", old), ("recent", recent)) if check}
-    worse = [name for name, check in checks.items() if not check.after >= check.before - tolerance]
-    if not worse and sum(check.after - check.before for check in checks.values()) < 0:
-        worse = [name for name, check in checks.items() if check.after < check.before]
+    allowed = tolerance * max([0, *(check.after - check.before for check in checks.values())])
+    worse = [name for name, check in checks.items() if not check.before - check.after <= allowed]
     if checks and not worse:
         return True, "The new weights are kept."
     cause = f"are worse on {' and on '.join(worse)} feedback" if worse else "could not be checked"
