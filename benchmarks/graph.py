@@ -3,19 +3,28 @@
 import os
 import random
 import statistics
+import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import yaml
+from graph_questions import is_exact, write
 from tables import Rows, main
 
 import clagent
+from clagent.config.agents import MINILM
+from clagent.config.yaml import read_yaml
+from clagent.core.embedding import embed
 from clagent.kg.curriculum import split_questions
 from clagent.kg.evaluate import means, sample_of, score_policy
-from clagent.kg.load import evaluate_graph_agent
+from clagent.kg.load import evaluate_graph_agent, score_questions
 from clagent.rdf.graph import StaticGraph
 from clagent.rdf.load import load_store
+from clagent.rdf.questions import read_questions
 
 
 def _metaqa(name: str) -> Path:
@@ -42,11 +51,75 @@ def _scores(run: clagent.Run, **labels: Any) -> Rows:
 
 
 def metaqa(runs: Path) -> Rows:
-    files = {part: ",".join(str(_metaqa(f"{n}hop_{part}.tsv")) for n in (1, 2, 3)) for part in ("dev", "test")}
+    names = "1hop_{}_all_types.tsv", "2hop_{}.tsv", "3hop_{}.tsv"
+    files = {part: ",".join(str(_metaqa(name.format(part))) for name in names) for part in ("dev", "test")}
     words = [f"kg.graph={_metaqa('kb.txt')}", f"kg.questions=[{files['dev']}]", f"kg.test_questions=[{files['test']}]"]
     whole = _run(runs / "metaqa", "graph", *words, "kg.tools=[]")
     held = _run(runs / "metaqa_wordings", "graph", *words, "kg.tools=[]", "kg.held_out_wordings=0.25")
     return _scores(whole, wordings="all") + _scores(held, wordings="a quarter held out")
+
+
+def ck25(runs: Path) -> Rows:
+    """With no training questions. The rules were developed with the odd-numbered ones."""
+    folder = _metaqa("").with_name("ck25")
+    with closing(clagent.load_graph_agent(folder / "prod-inst.ttl")) as agent:
+        rows = score_questions(agent, str(folder / "questions.yml"))
+    return [
+        {"questions": name, "f1": statistics.fmean(row["f1"] for row in part)}
+        | {"exact": sum(row["f1"] == 1 for row in part), "unanswered": sum(not row["answered"] for row in part)}
+        for name, part in {"odd": rows[::2], "even": rows[1::2], "all": rows}.items()
+    ]
+
+
+def ck25_model(runs: Path) -> Rows:
+    """A language model writes the queries, for the even-numbered questions."""
+    folder = _metaqa("").with_name("ck25")
+    runs.mkdir(parents=True, exist_ok=True)
+    (path := runs / "even.yml").write_text(
+        yaml.safe_dump({"questions": read_yaml(folder / "questions.yml")["questions"][1::2]})
+    )
+    words = ["kg.query_stage=sparql", "model_path=HuggingFaceTB/SmolLM2-1.7B-Instruct", "system.dtype=bfloat16"]
+    words += ["actor_rollout_ref.rollout={response_length:128,val_kwargs:{temperature:0}}", "kg.sparql_rows=20000"]
+    with closing(clagent.load_graph_agent(folder / "prod-inst.ttl", words)) as agent:
+        rows = score_questions(agent, str(path))
+    return [
+        {"number": 2 * n, "f1": row["f1"], "ran": bool(row["sparql"]), "answered": row["answered"]}
+        for n, row in enumerate(rows, 1)
+    ]
+
+
+def unseen_graphs(runs: Path, names: Sequence[str] = ("university", "museum", "league")) -> Rows:
+    rows: Rows = []
+    for name in names:
+        path, cases = write(name, runs / "graphs")
+        with closing(clagent.load_graph_agent(path)) as agent:
+            answers = [(agent.ask(text).values, gold) for _, text, gold in cases]
+        exact = statistics.fmean(is_exact(*answer) for answer in answers)
+        wrong = statistics.fmean(bool(values) and not is_exact(values, gold) for values, gold in answers)
+        silent = statistics.fmean(not gold for _, gold in answers)
+        rows.append({"graph": name, "questions": len(cases), "exact": exact, "wrong": wrong, "never_answering": silent})
+    return rows
+
+
+def reading_speed(runs: Path) -> Rows:
+    """From opening the file to the first answer, with an empty cache and the libraries imported; then each question."""
+    folder, rows = _metaqa("").with_name("ck25"), []
+    embed(MINILM, ["This imports the libraries."])
+    files = {"CK25": (folder / "prod-inst.ttl", folder / "questions.yml")}
+    for name, (path, asked) in (files | {"MetaQA": (_metaqa("kb.txt"), _metaqa("2hop_dev.tsv"))}).items():
+        with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, XDG_CACHE_HOME=cache):
+            start, times = time.perf_counter(), []
+            with closing(clagent.load_graph_agent(path)) as agent:
+                agent.ask(f"What is the {next(iter(agent.parts.reader.schema.relations))} of everything?")
+                prepared = time.perf_counter() - start
+                for question in read_questions(str(asked), agent.parts.graph)[:50]:
+                    start = time.perf_counter()
+                    agent.ask(question.text)
+                    times.append(time.perf_counter() - start)
+        rows.append(
+            {"graph": name, "prepare_s": prepared, "median_s": statistics.median(times), "slowest_s": max(times)}
+        )
+    return rows
 
 
 def _geography(runs: Path, seed: int, curriculum: bool = True) -> clagent.Run:
@@ -124,4 +197,4 @@ def graph_speed(runs: Path) -> Rows:
 
 
 if __name__ == "__main__":
-    main(__doc__, metaqa, controller, targets, graph_walk, graph_speed)
+    main(__doc__, ck25, ck25_model, unseen_graphs, reading_speed, metaqa, controller, targets, graph_walk, graph_speed)

@@ -5,6 +5,7 @@
 
 import json
 import random
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -441,6 +442,15 @@ def league() -> tuple[list[Record], list[Case]]:
         ("unanswerable", "Which club won the cup in 2019?", None),
     ]
     return [*clubs, *grounds, *coaches, *players], cases
+
+
+def is_exact(values: Iterable[str], gold: Iterable[str] | None) -> bool:
+    """The same set of cells, with numbers to four places. Where the graph has no answer, none may be given."""
+
+    def cells(texts: Iterable[str]) -> set[object]:
+        return {round(float(text), 4) if re.fullmatch(r"-?\d+(\.\d+)?", text) else text for text in texts}
+
+    return cells(values) == cells(gold or [])
 
 
 def write(name: str, folder: Path) -> tuple[Path, list[tuple[str, str, list[str] | None]]]:

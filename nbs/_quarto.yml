@@ -25,4 +25,4 @@ website:
       - section: Source
         contents:
           - clagent.ipynb
-          - auto: [cli, api, online, report, speed, benchmark, kg, stream, runs, agents, backends, eval, methods, continual, rl, policy, memory, tools, envs, rdf, config, files, core, experiments]
+          - auto: [cli, api, online, report, speed, benchmark, kg, stream, runs, agents, backends, eval, methods, continual, rl, policy, memory, tools, envs, reading, rdf, config, files, core, experiments]

@@ -22,7 +22,7 @@ from clagent.config.training import Config
 from clagent.core.records import TextReply
 from clagent.kg.agent import GraphAgent
 from clagent.kg.evaluate import fixed_policies, play, score_policy
-from clagent.kg.llm_queries import sparql_writer
+from clagent.kg.llm_sparql import sparql_writer
 from clagent.kg.programs import Searcher
 from clagent.kg.transforms import make_graph_env
 from clagent.memory.facts import FactStore
@@ -84,6 +84,13 @@ def test_it_learns_a_users_graph_and_api_from_answers_alone(trained):
     assert list(dict.fromkeys(row["task"] for row in trained.rows()[1:])) == ["graph only", "chains"]
     assert {"reward/correctness", "reward/knowledge_gain", "reward/tool_success"} < trained.rows()[-1].keys()
     assert "SELECT DISTINCT" in (trained.folder / "notebook.ipynb").read_text()
+
+
+def test_a_trained_agent_does_not_take_a_new_question_for_one_that_it_knows(trained):
+    with closing(clagent.load_graph_agent(trained.folder, keep=False)) as agent:
+        assert agent.ask("Who never wrote Book A1?").values != agent.ask("Who wrote Book A1?").values == ["Writer B"]
+        assert agent.ask("How many authors were born in Town1?").values == ["3"]
+        assert agent.ask("Where was the editor of Book A1 born?").values == []
 
 
 def test_with_its_tool_gone_it_answers_from_the_graph_and_says_so(trained, api):
@@ -220,7 +227,7 @@ TOWNS = r"""@prefix : <urn:x:> .
 @pytest.mark.parametrize("stage", ["planner", "sparql"])
 def test_any_label_is_right_and_the_query_about_a_blank_node_runs(stage, minilm, tmp_path):
     def writer(messages, seed):
-        condition = messages[-1][1].partition("with ")[2].removesuffix(".")
+        condition = messages[1][1].partition("with ")[2].removesuffix(".")
         return TextReply(f"SELECT ?town {{ ?topic <urn:x:home%20town> ?town {condition} }}", 0, 0)
 
     (tmp_path / "towns.ttl").write_text(TOWNS)
@@ -229,7 +236,7 @@ def test_any_label_is_right_and_the_query_about_a_blank_node_runs(stage, minilm,
     with closing(GraphAgent(config, [("home town",)])) as agent:
         assert Searcher(agent.parts.graph, config).programs(questions[0]) == [("home town",)]
         if stage == "sparql":
-            agent.parts.query_stage = sparql_writer(writer, config.kg)
+            agent.parts.query_stage = sparql_writer(writer)
         else:
             questions.append(GraphQuestion("Wo wohnt Karl?", ("Wien",)))
         policy = fixed_policies()["plan query respond"]

@@ -12,6 +12,7 @@ import os
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+from statistics import fmean
 
 from ..core.errors import InputError, printable
 from ..files.text import read_text
@@ -34,8 +35,33 @@ def _interactive(args: argparse.Namespace) -> None:
         Path(args.picture).suffix not in (".png", ".pdf", ".svg") or not Path(args.picture).parent.is_dir()
     ):
         raise InputError("--picture takes a .png, .pdf or .svg file in a folder that exists.")
-    with closing(load_graph_agent(args.folder, args.words)) as agent:
+    with closing(load_graph_agent(args.folder, args.words, memory=args.memory)) as agent:
         converse(agent, args.picture)
+
+
+def _ask(args: argparse.Namespace) -> None:
+    from clagent.kg.load import load_graph_agent
+
+    if args.answer and not (args.memory or os.path.isdir(args.folder)):
+        raise InputError("--answer needs --memory, the folder in which it is kept.")
+    with closing(load_graph_agent(args.folder, args.words, keep=bool(args.answer), memory=args.memory)) as agent:
+        if args.answer:
+            agent.correct(args.question, args.answer)
+        answer = agent.ask(args.question)
+    keys = "values", "sparql", "columns", "rows", "notices"
+    print(json.dumps({key: getattr(answer, key) for key in keys}) if args.json else answer)
+
+
+def _score(args: argparse.Namespace) -> None:
+    from clagent.kg.load import load_graph_agent, score_questions
+
+    with closing(load_graph_agent(args.folder, args.words, keep=False)) as agent:
+        if not (rows := score_questions(agent, args.file)):
+            raise InputError(f"{args.file} has no questions.")
+    found = {"f1": fmean(row["f1"] for row in rows), "exact": fmean(row["f1"] == 1 for row in rows)}
+    found["wrong"] = fmean(row["answered"] and row["f1"] < 1 for row in rows)
+    text = "F1 {f1:.3f}, exact {exact:.3f}, answered and not exact {wrong:.3f}".format_map(found)
+    print(json.dumps(found | {"questions": rows}) if args.json else f"{text}, on {len(rows)} questions")
 
 
 def _query(args: argparse.Namespace) -> None:
@@ -64,6 +90,8 @@ def add_kg(parser: argparse.ArgumentParser, train: Callable[[argparse.Namespace]
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     sub = {}
     for name, action, summary in [
+        ("ask", _ask, "answer a question on any graph, with no training"),
+        ("score", _score, "score the answers to a file of questions"),
         ("train", train, "train the graph agent, in an executed notebook"),
         ("evaluate", _evaluate, "score a trained one"),
         ("interactive", _interactive, "ask it questions"),
@@ -76,8 +104,15 @@ def add_kg(parser: argparse.ArgumentParser, train: Callable[[argparse.Namespace]
     sub["train"].add_argument("words", nargs="*", metavar="FILE.yaml | key=value")
     sub["train"].add_argument("--out", metavar="DIR", help="the run folder")
     sub["train"].add_argument("--dry-run", action="store_true", help="check the configuration and print it")
-    for name in "evaluate", "interactive":
-        sub[name].add_argument("folder", metavar="DIR", help="a run folder, or a checkpoint")
+    sub["evaluate"].add_argument("folder", metavar="DIR", help="a run folder, or a checkpoint")
+    for name in "ask", "score", "interactive":
+        sub[name].add_argument("folder", metavar="GRAPH", help="a graph's file, geography, or a trained agent's folder")
+    sub["ask"].add_argument("question", metavar="QUESTION")
+    sub["ask"].add_argument("--answer", action="append", help="a right answer, to learn from; repeat it for several")
+    sub["score"].add_argument("file", metavar="FILE", help="a table, CK25's YAML or QALD's JSON")
+    for name in "ask", "interactive":
+        sub[name].add_argument("--memory", metavar="DIR", help="where an agent with no training keeps corrections")
+    for name in "ask", "score", "evaluate", "interactive":
         sub[name].add_argument("words", nargs="*", default=[], metavar="key=value")
     sub["evaluate"].add_argument("--fixed", action="store_true", help="also score every fixed sequence of actions")
     sub["interactive"].add_argument("--picture", metavar="FILE", help="draw the subgraph behind each answer there")

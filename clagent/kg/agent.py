@@ -6,25 +6,32 @@
 __all__ = ['Answer', 'GraphAgent']
 
 # %% ../../nbs/kg/agent.ipynb #f3849c97
+from base64 import b64encode
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from html import escape
+from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import pandas as pd
+
 from ..config.training import Config
 from ..core.errors import InputError, printable
+from .actions import refining_question
 from .controller import Controller
 from .evaluate import play
 from .planner import Planner
-from .state import AgentParts, QuestionState
+from .state import ACTIONS, AgentParts, QuestionState, answer_relation
 from .transforms import make_graph_env
 from .view import subgraph_figure
 from ..memory.facts import FactStore, Triple
 from ..rdf.graph import open_graph
 from ..rdf.linking import MAX_QUESTION_CHARS
-from ..rdf.paths import Steps, evidence
+from ..rdf.paths import Steps, evidence, set_f1, spelt_as
 from ..rdf.questions import GraphQuestion
+from ..reading.lessons import MEANS, learn_from
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -41,6 +48,27 @@ class Answer:
     triples: list[Triple]
     actions: list[str]
     notices: list[str]
+    columns: Sequence[str] = ()  # if there are several, `values` has all the cells of the `rows`
+    rows: Sequence[Sequence[str]] = ()
+
+    @property
+    def sparql(self) -> str | None:
+        return self.queries[-1] if self.queries else None
+
+    @property
+    def table(self) -> pd.DataFrame:
+        if self.columns:
+            return pd.DataFrame(list(self.rows), columns=list(self.columns))
+        return pd.DataFrame({"answer": self.values})
+
+    def _repr_html_(self) -> str:
+        parts = [self.table.to_html(index=False, max_rows=_SHOWN) if self.values else "<p>I do not know.</p>"]
+        parts += [f"<p>{escape(notice)}</p>" for notice in self.notices]
+        parts += [f"<pre>{escape(query)}</pre>" for query in self.queries]
+        if self.triples:
+            self.plot().savefig(image := BytesIO(), format="png", dpi=90)
+            parts.append(f'<img alt="The triples" src="data:image/png;base64,{b64encode(image.getvalue()).decode()}">')
+        return "".join(parts)
 
     def plot(self) -> "Figure":
         "The subgraph behind this answer."
@@ -49,6 +77,8 @@ class Answer:
     def __repr__(self) -> str:
         more = f" and {len(self.values) - _SHOWN} more" if len(self.values) > _SHOWN else ""
         shown = ", ".join(self.values[:_SHOWN]) + more
+        if len(self.columns) > 1:
+            shown = self.table.to_string(index=False, max_rows=_SHOWN)
         lines = [shown or "I do not know.", *self.notices, f"Actions: {', '.join(self.actions)}", *self.queries]
         return printable("\n".join([*lines, *(" | ".join(triple) for triple in self.triples)]))
 
@@ -58,12 +88,12 @@ def _notices(state: QuestionState, topic: str) -> Iterator[str]:
     yield from (f"Tool: {call.tool}({call.argument})" for call in state.calls if call.worked)
     if state.recalled:
         yield "Remembered from an earlier question."
-    if len(state.topics) > 1:
-        yield f"{topic} may be any of {len(state.topics)} nodes."
-    if not (state.topics or state.calls):
+    elif len(state.topics) > 1:
+        yield refining_question(state) if state.reading else f"{topic} may be any of {len(state.topics)} nodes."
+    elif state.reading:
+        yield from state.reading.notices
+    elif not (state.topics or state.calls or state.execution.queries):
         yield "No node of the graph is named. Mark it [like this]."
-    if (program := state.execution.program) and not state.parts.planner.is_familiar(state.linked.wording):
-        yield f"No training question was worded like this, and it may be misread as: {', '.join(program)}"
     if state.answer is None:
         yield "The agent ran out of actions."
 
@@ -77,7 +107,10 @@ def _answer(state: QuestionState) -> Answer:
         queries = state.execution.queries
         triples = evidence(state.execution.walk, _SHOWN)
     values = state.answer or state.execution.values
-    return Answer(values, topic, queries, triples, state.actions, list(_notices(state, topic)))
+    answer = Answer(values, topic, queries, triples, state.actions, list(_notices(state, topic)))
+    if (reading := state.reading) and queries:
+        return replace(answer, triples=reading.triples, columns=reading.table.columns, rows=reading.table.rows)
+    return answer
 
 # %% ../../nbs/kg/agent.ipynb #9fb523a8
 class GraphAgent:
@@ -87,11 +120,13 @@ class GraphAgent:
         self.config = config
         self.resources = ExitStack()
         planner = Planner(config.kg.embedder, programs)
-        self.parts = AgentParts(open_graph(config.kg.graph), planner, FactStore(config.graph, folder))
+        self.parts = AgentParts(open_graph(config.kg.graph), planner, FactStore(config.graph, folder), kg=config.kg)
         self.resources.callback(self.parts.facts.close)
         self.controller = Controller(planner.width, config.kg.lr)
 
     def policy(self, observation: Any, state: QuestionState) -> int:
+        if not self.config.kg.train:  # there is no controller to ask
+            return ACTIONS.index("ask" if state.unclear else "respond" if "query" in state.actions else "query")
         return self.controller.best(observation)
 
     def ask(self, question: str, user: Callable[[str], str] = lambda question: "") -> Answer:
@@ -101,6 +136,30 @@ class GraphAgent:
         env = make_graph_env(self.parts, self.config, iter([GraphQuestion(question)]), history=True, rewarded=False)
         env.base_env.user = user
         return _answer(play(env, self.policy))
+
+    def correct(self, question: str, answers: Sequence[str]) -> None:
+        "Confirm or correct the answer to `question`. What that shows of its words serves other questions too."
+        text, facts = " ".join(question.split()), self.parts.facts
+        if isinstance(answers, str) or not (
+            0 < len(text) <= MAX_QUESTION_CHARS and (values := list(map(str, answers)))
+        ):
+            raise InputError(f"It takes a question of 1 to {MAX_QUESTION_CHARS:,} characters, and a list of answers.")
+        facts.drop(facts.from_source(text))
+        for lesson in learn_from(self.parts.reader, text, values, self.parts.taught()) or ():
+            facts.drop(fact for fact in facts.about(lesson[0]) if fact.relation == MEANS)
+            facts.store([lesson], "")
+        if set_f1(spelt_as(self.parts.graph, self.ask(text).values, values), values) < 1:
+            facts.drop(facts.from_source(text))
+            facts.store([(text, answer_relation(self.parts.graph), value) for value in values], text)
+
+    def study(self, questions: Sequence[GraphQuestion]) -> set[GraphQuestion]:
+        "Learn the reader's words from up to 300 `questions`. Gives those that it can then answer."
+        parts, answered = self.parts, set()
+        for question in questions[:: len(questions) // 300 + 1]:
+            if (lessons := learn_from(parts.reader, question.text, question.answers, parts.taught())) is not None:
+                parts.lessons += [lesson for lesson in lessons if lesson not in parts.lessons]
+                answered.add(question)
+        return answered
 
     def forget(self) -> None:
         "Empty the internal graph, as is due when the static one has changed."

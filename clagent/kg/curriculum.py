@@ -32,8 +32,8 @@ def _is_held_out(graph: StaticGraph, question: GraphQuestion, share: float) -> b
 def split_questions(graph: StaticGraph, kg: Kg) -> dict[Split, list[GraphQuestion]]:
     if not kg.questions and kg.graph != "geography":
         raise InputError(f"Set kg.questions to tables of questions and answers on {kg.graph}.")
-    given = [question for path in kg.questions for question in read_questions(path)] or built_in_questions(graph)
-    tests = [question for path in kg.test_questions for question in read_questions(path)]
+    given = [question for path in kg.questions for question in read_questions(path, graph)] or built_in_questions(graph)
+    tests = [question for path in kg.test_questions for question in read_questions(path, graph)]
     tested = {question.text for question in tests}
     rest = [question for question in given if question.text not in tested]
     splits: dict[Split, list[GraphQuestion]] = {"train": [], "val": [], "test": tests}

@@ -9,6 +9,7 @@ __all__ = ['GraphTrainer']
 import json
 import random
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -27,6 +28,7 @@ from .evaluate import ActionPolicy, at_random, means, means_by_kind, outcomes, s
 from .load import attach_stage, from_checkpoint
 from .planner import shortlist
 from .programs import Searcher, graph_tools
+from .state import READ
 from .transforms import make_graph_env
 from ..rdf.graph import open_graph
 from ..rdf.linking import link
@@ -39,13 +41,21 @@ from ..runs.loop import TrainingLoop
 # %% ../../nbs/kg/loop.ipynb #bf39d153
 def _check_coverage(questions: Sequence[GraphQuestion], found: Sequence[Sequence[Steps]]) -> None:
     if not any(found):
-        raise InputError("No path or tool gives the answer of any training question. Do they belong to this graph?")
+        raise InputError("No program or tool gives the answer of any training question. Do they belong to this graph?")
     missed = [question.text for question, programs in zip(questions, found, strict=True) if not programs]
     if len(missed) > len(found) / 20:
         notice = f"Nothing answers {len(missed):,} of {len(found):,} training questions, such as {missed[0][:200]!r}."
         warnings.warn(notice, ClagentWarning, stacklevel=1)
 
 # %% ../../nbs/kg/loop.ipynb #15167ecf
+def _paths(searcher: Searcher, questions: Sequence[GraphQuestion], wordings: Sequence[str]) -> list[list[Steps]]:
+    "A wording that paths seldom answer exactly asks for something else, such as a count, and gets none."
+    fits = list(map(searcher.fitting, questions))
+    exact = Counter(wording for wording, (is_exact, _) in zip(wordings, fits, strict=True) if is_exact)
+    trusted = {wording for wording, count in Counter(wordings).items() if exact[wording] >= 0.7 * count}
+    return [programs if wording in trusted else [] for wording, (_, programs) in zip(wordings, fits, strict=True)]
+
+
 def _shortest(programs: Sequence[Steps], answering: Sequence[Steps]) -> int:
     "Its place among the `programs`, or -1."
     return min((n for n, each in enumerate(programs) if each in answering), key=lambda n: len(programs[n]), default=-1)
@@ -134,22 +144,25 @@ class GraphTrainer:
             warnings.warn(f"In the test: {notice}", ClagentWarning, stacklevel=1)
 
     def _make_curriculum(self, chosen: Sequence[int]) -> None:
-        "`chosen` has the place of each training question's program, or -1."
+        "`chosen` has the place of each training question's program: -2 for the reader's, and -1 for none."
         if len(chosen) != len(self.questions["train"]):
             raise InputError("The questions have changed since this run began.")
         self._chosen = list(chosen)
-        programs = [*self.agent.parts.planner.programs, ()]
+        programs = [*self.agent.parts.planner.programs, READ, ()]
         tool = next(iter(graph_tools(self.config)), "")
         self.curriculum = make_curriculum(self.graph, self.questions["train"], [programs[n] for n in chosen], tool)
 
     def _begin(self) -> None:
-        found = list(map(Searcher(self.graph, self.config).programs, self.questions["train"]))
-        _check_coverage(self.questions["train"], found)
+        questions, wordings = self.questions["train"], self._wordings()
+        found = _paths(Searcher(self.graph, self.config), questions, wordings)
         self.agent = GraphAgent(self.config, programs := shortlist(found), self.run.folder / "memory")
         self.agent.parts.facts.restore([])
-        loss = self.agent.parts.planner.fit(self._wordings(), found)
+        loss = self.agent.parts.planner.fit(wordings, found) if programs else 0.0
+        read = self.agent.study([question for question, paths in zip(questions, found, strict=True) if not paths])
+        found = [paths or [READ] * (question in read) for question, paths in zip(questions, found, strict=True)]
+        _check_coverage(questions, found)
         attach_stage(self.agent)
-        self._make_curriculum([_shortest(programs, answering) for answering in found])
+        self._make_curriculum([-2 if each == [READ] else _shortest(programs, each) for each in found])
         few = sample_of(self._tests, _BASELINE_QUESTIONS)
         baselines = {"random": at_random(self.config.seed), "untrained": self.agent.policy}
         self.run.record(scores={name: means_by_kind(self._score(policy, few)) for name, policy in baselines.items()})
@@ -160,6 +173,7 @@ class GraphTrainer:
     def _save(self, folder: Path, notes: dict[str, Any]) -> None:
         notes |= {"loss": self.config.kg.reward.model_dump(), "stage": self.curriculum.stage, "chosen": self._chosen}
         notes |= {"graph": self.graph.digest, "programs": self.agent.parts.planner.programs}
+        notes |= {"words": self.agent.parts.planner.words, "lessons": self.agent.parts.lessons}
         save_checkpoint(folder, None, {"method": self.agent, "memory": self.agent.parts.facts}, notes)
 
     def _resume(self, checkpoint: Path) -> dict[str, Any]:

@@ -6,6 +6,7 @@
 __all__ = ['shortlist', 'vector', 'Planner']
 
 # %% ../../nbs/kg/planner.ipynb #c7a3d1e3
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import lru_cache
@@ -50,7 +51,14 @@ _EPOCHS = 250
 _LR = 3e-3
 _DROPOUT = 0.2
 _KEPT_WORDINGS = 1024
-_FAMILIAR_COSINE = 0.8
+_FAMILIAR_COSINE, _SAME_COSINE = 0.8, 0.9999
+_LEAST_LIKELY = 0.01
+
+
+def _words(wording: str) -> Counter[str]:
+    "Those after the topic are marked, since 'Who does X mentor?' is not 'Who mentors X?'"
+    before, after = (re.findall(r"\w+", part.lower()) for part in wording.partition("X")[::2])
+    return Counter([*before, *(f"X {word}" for word in after)]) - Counter(the=99, a=99, an=99)
 
 
 class Planner(nn.Module):
@@ -60,7 +68,8 @@ class Planner(nn.Module):
         self.programs = list(programs)
         self.width = len(vector(embedder, "X"))
         self.seen = nn.Buffer(torch.zeros(_KEPT_WORDINGS, self.width))
-        self.head = nn.Sequential(nn.Linear(self.width, _HIDDEN), nn.GELU(), nn.Linear(_HIDDEN, len(programs)))
+        self.head = nn.Sequential(nn.Linear(self.width, _HIDDEN), nn.GELU(), nn.Linear(_HIDDEN, len(programs) or 1))
+        self.words: list[dict[str, int]] = [{} for _ in programs]  # how often each stood in a wording of a program
 
     def vectors(self, wordings: Sequence[str]) -> Tensor:
         return torch.stack([vector(self.embedder, wording) for wording in wordings])
@@ -77,14 +86,21 @@ class Planner(nn.Module):
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()
+        for text, place in zip(texts, self.head(inputs).argmax(-1).tolist(), strict=True):
+            self.words[place] = dict(Counter(self.words[place]) | _words(text))
         return float(loss.item())
 
-    def is_familiar(self, wording: str) -> bool:
-        return not self.seen.any() or float((self.seen @ vector(self.embedder, wording)).max()) > _FAMILIAR_COSINE
+    def _knows(self, wording: str, program: Steps) -> bool:
+        if not self.seen.any():  # it was given its programs, and never fitted
+            return True
+        nearest = float((self.seen @ vector(self.embedder, wording)).max())
+        covered = _words(wording) <= Counter(self.words[self.programs.index(program)])
+        return nearest > _SAME_COSINE or (nearest > _FAMILIAR_COSINE and covered)
 
     @torch.no_grad()
     def ranked(self, wording: str, first_steps: Collection[str]) -> dict[Steps, float]:
         "The programs that begin with one of `first_steps` or with a tool, with their probabilities, highest first."
         scores = self.head(_GAIN * vector(self.embedder, wording)).softmax(-1).tolist()
-        ranked = sorted(zip(self.programs, scores, strict=True), key=lambda item: -item[1])
-        return {program: score for program, score in ranked if program[0] in first_steps or program[0].startswith("@")}
+        ranked = sorted(zip(self.programs, scores, strict=False), key=lambda item: -item[1])
+        ranked = [(program, score) for program, score in ranked if program[0] in first_steps or program[0][0] == "@"]
+        return dict(ranked) if ranked and ranked[0][1] > _LEAST_LIKELY and self._knows(wording, ranked[0][0]) else {}

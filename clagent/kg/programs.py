@@ -91,7 +91,12 @@ class Searcher:
 
     def programs(self, question: GraphQuestion) -> list[Steps]:
         "Those that give the answers of `question` best."
+        return self.fitting(question)[1]
+
+    def fitting(self, question: GraphQuestion) -> tuple[bool, list[Steps]]:
+        "The same, after whether they give them exactly."
         linked = link(self._graph, question.text)
         topics = disambiguate(self._graph, linked.topics, question.hint)
         best, paths = best_paths(self._graph, topics, question.answers, self._max_hops)
-        return (best < 1 and list(self._with_tools(topics, linked, question.answers))) or paths
+        with_tools = list(self._with_tools(topics, linked, question.answers)) if best < 1 else []
+        return best == 1 or bool(with_tools), with_tools or paths

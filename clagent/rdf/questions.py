@@ -19,9 +19,11 @@ from ..files.csv_json import split_line
 from ..files.rows import as_text
 from ..files.tables import MAX_TABLE_BYTES, read_table
 from ..files.text import read_text
+from .benchmark_files import entries_in, questions_in
 from .graph import StaticGraph
 from .linking import MAX_QUESTION_CHARS, link
 from .paths import Walk
+from .sparql import label_of
 
 # %% ../../nbs/rdf/questions.ipynb #c7309c66
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class GraphQuestion:
     group: str = ""  # its file or its kind, for a report
     hint: str = ""  # what its asker says when asked which one is meant
     hops: int = 0  # of a generated question, for GraphWalk to sort it by
+    terms: tuple[str, ...] = ()  # the answers with IRIs in the place of labels, if its file gives them so
 
 # %% ../../nbs/rdf/questions.ipynb #3e1b6f68
 def _answers(row: list[str], where: str) -> str | list[str]:
@@ -74,8 +77,16 @@ def _cells(path: str) -> Iterator[tuple[str, object, object, object]]:
     return ((table.where(index), row["question"], row["answer"], row["hint"]) for index, row in enumerate(table.rows))
 
 
-def read_questions(path: str) -> list[GraphQuestion]:
+def read_questions(path: str, graph: StaticGraph | None = None) -> list[GraphQuestion]:
+    "Files with SPARQL need the `graph`."
     found = []
+    if graph and (entries := entries_in(path)) is not None:
+        for asked, terms in questions_in(entries, path, graph):
+            if not 0 < len(asked.strip()) <= MAX_QUESTION_CHARS:
+                raise InputError(f"{path} has a question that is empty, or over {MAX_QUESTION_CHARS:,} characters.")
+            labels = tuple(dict.fromkeys(label_of(graph, term) for term in terms))
+            found.append(GraphQuestion(asked.strip(), labels, Path(path).stem, terms=tuple(terms)))
+        return found
     for where, text, answer, hint in _cells(path):
         parts = answer if isinstance(answer, list) else str(answer).split("|")
         answers = tuple(dict.fromkeys(filter(None, (str(as_text(part)).strip() for part in parts))))
