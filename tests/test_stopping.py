@@ -85,6 +85,27 @@ def test_a_stop_is_recorded_and_leaves_no_process(endings, name, code, status, s
     assert advice in ending["stderr"] and "Traceback" not in ending["stderr"]
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_schedulers_signal_saves_the_step_and_the_same_command_goes_on(
+    cli, blank, small, toys, train, tmp_path, number
+):
+    own = "method=signalled", "steps_per_task=3"
+    words = "run", blank, *small, "tasks=[Colours,Animals]", *own, f"plugins=[{toys}]", "--out", tmp_path / "run"
+    assert cli(*words, env={"SIGNAL": int(number)}).returncode == 1
+    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["global_step_2"]
+    if number == signal.SIGTERM:
+        assert cli(*words).returncode == 0 == cli(*words).returncode
+        assert_same(train(*own), clagent.load_run(tmp_path / "run"))
+        assert "holds another run" in cli(*words[:-2], "seed=5", *words[-2:]).stderr
+
+
+def test_a_slow_step_is_saved_in_passing(train, monkeypatch):
+    monkeypatch.setattr("clagent.runs.loop.GRACE_SECONDS", 0)
+    run = train("tasks=[Colours]", "steps_per_task=3")
+    assert all(row["timing_s/save_checkpoint"] > 0 for row in run.rows()[2:])
+    assert [path.name for path in run.folder.glob("episodes/train_*")] == ["train_3.jsonl"]
+
+
 def test_a_second_process_is_turned_away(endings, cli, toys, home):
     with RunFolder(home / "my run").locked():
         done = cli("resume", home / "my run", f"plugins=[{toys}]")

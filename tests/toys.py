@@ -95,6 +95,19 @@ class Stray(BaseCLMethod):
         return {"stray": sum(weight.sum() for weight in self.adapters.trainable().values()) * float("nan")}
 
 
+@register_cl_method("signalled")
+class Signalled(METHODS["olora"]):
+    """In its second step, its process and the command get the signal that the variable SIGNAL names, as from Slurm."""
+
+    rollouts = 0
+
+    def on_rollout(self, task_name, episodes):
+        self.rollouts += 1
+        for process in (os.getppid(), os.getpid()) if self.rollouts == 2 and "SIGNAL" in os.environ else ():
+            os.kill(process, int(os.environ["SIGNAL"]))
+            time.sleep(0.6)
+
+
 @register_cl_method("troubled")
 class Troubled(METHODS["olora"]):
     """O-LoRA, going wrong where the variable TROUBLE says. A wait begins by writing the process's id to `waiting`."""

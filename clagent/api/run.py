@@ -30,7 +30,8 @@ from ..runs.folder import RunFolder, check_free, create_run
 from ..runs.host import describe_host, select_gpus
 from ..runs.inputs import check_unchanged, current_inputs, file_inputs, is_bound, pinned, recorded_inputs
 from ..runs.kinds import RunKind, kind_of
-from ..runs.run import Run, load_run
+from ..runs.run import Run, identity, initial_config, load_run
+from ..runs.signals import interruptible
 from ..runs.trust import check_reach, check_secrets, sign_config, with_secrets
 from ..stream.extension import extended_config
 
@@ -93,7 +94,7 @@ def _execute(run: RunFolder, progress: bool, **allowed: Any) -> Run:
     with run.locked():
         if run.finished:
             return Run(run.folder)
-        with _record_status(run), _reserve_disk_space(run):
+        with _record_status(run), interruptible(), _reserve_disk_space(run):
             run.make_missing()
             stored = with_secrets(run, run.config)
             config = pinned(stored, recorded_inputs(run)).model_copy(update=allowed)
@@ -161,7 +162,13 @@ def new_job(preset: str | Path, overrides: Sequence[str], load: _Loader = allowe
 def prepare(
     preset: str | Path, overrides: Sequence[str], out: str | Path | None, load: _Loader = allowed_config
 ) -> RunFolder:
-    "Check a configuration and make its folder."
+    "Check a configuration and make its folder. If `out` has begun the very same run, that is the one to go on with."
+    if out and (run := RunFolder(Path(out).expanduser())).folder.joinpath("checkpoints").exists() and checkpoints(run):
+        config = new_job(preset, overrides, load).config
+        if identity(initial_config(run)) == identity(config):
+            check_unchanged(recorded_inputs(run), current_inputs(config), "name another folder")
+            apply_resume_overrides(run, {})
+            return run
     if out:
         check_free(Path(out).expanduser())
     return create_run(new_job(preset, overrides, load), out)

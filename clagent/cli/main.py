@@ -10,6 +10,7 @@ import argparse
 import io
 import json
 import os
+import shlex
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -117,11 +118,16 @@ def _show_report(report: dict[str, Any]) -> None:
 
 
 def _sweep(args: argparse.Namespace) -> None:
-    from clagent.cli.sweep import sweep
+    from clagent.cli.sweep import planned, sweep
     from clagent.report.write import write_report
     from clagent.runs.run import Run
 
     preset, *words = _preset_first(args.words)
+    if args.dry_run:
+        listed = planned(preset, words)
+        lines = (f"{name}: {shlex.join([preset, *overrides])}" for name, overrides in listed.items())
+        print(json.dumps(listed) if args.json else printable("\n".join(lines)))
+        return
     done = sweep(preset, words, args.out)
     finished = any(Run(folder).finished for folder in done.runs)
     report = write_report([done.folder], done.folder / "report") if finished else None
@@ -135,6 +141,16 @@ def _sweep(args: argparse.Namespace) -> None:
     if done.failures:
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in done.failures.items())
         raise RunError(f"{len(done.failures)} of {len(done.runs)} runs failed. The same command retries them.{reasons}")
+
+
+def _doctor(args: argparse.Namespace) -> None:
+    from clagent.cli.doctor import describe, examine
+
+    with redirect_stdout(sys.stderr):
+        found = examine(args.words)
+    print(json.dumps(found) if args.json else printable(describe(found)))
+    if failed := [check["name"] for check in found["checks"] if not check["passed"]]:
+        raise RunError(f"These checks failed: {', '.join(failed)}.")
 
 
 def _report(args: argparse.Namespace) -> None:
@@ -247,6 +263,9 @@ def _parser() -> argparse.ArgumentParser:
     sweep = command(_sweep, "do one run for each combination of settings, then a report")
     sweep.add_argument("words", nargs="*", metavar="PRESET | FILE.yaml | key=a,b")
     sweep.add_argument("--out", metavar="DIR", help="the folder of the runs and the report")
+    sweep.add_argument("--dry-run", action="store_true", help="check and list the runs")
+    doctor = command(_doctor, "check this host's device and back ends against the CPU")
+    doctor.add_argument("words", nargs="*", metavar="key=value", help="by default a random model, with no network")
     report = command(_report, "make tables and figures from finished runs")
     report.add_argument("words", nargs="+", metavar="DIR", help="a run folder, or a folder that holds some")
     report.add_argument("--out", metavar="DIR", help="by default, a folder under figures_dir")

@@ -31,6 +31,7 @@ from ..runs.folder import RunFolder
 from ..runs.inputs import pinned, recorded_inputs
 from ..runs.kinds import kind_named
 from ..runs.run import NOTEBOOK_LOCK
+from ..runs.signals import GRACE_SECONDS, SIGNALS
 from ..runs.trust import approval
 
 # %% ../../nbs/cli/notebook.ipynb #d5be7e30
@@ -73,26 +74,28 @@ def _papermill(run: RunFolder, allowed: dict[str, Any], kernels: list[AsyncKerne
 
 # %% ../../nbs/cli/notebook.ipynb #4073631b
 @contextmanager
-def stop_requests() -> Iterator[list[float]]:
-    "The times at which this process was asked to stop."
-    times: list[float] = []
+def stop_requests() -> Iterator[list[tuple[float, int]]]:
+    "When, and by which signal, this process was asked to stop."
+    requests: list[tuple[float, int]] = []
     usual = {
-        number: signal.signal(number, lambda *_: times.append(time.monotonic()))
-        for number in (signal.SIGINT, signal.SIGTERM)
+        number: signal.signal(number, lambda number, _: requests.append((time.monotonic(), number)))
+        for number in (signal.SIGINT, *SIGNALS)
     }
     try:
-        yield times
+        yield requests
     finally:
         for number, handler in usual.items():
             signal.signal(number, handler)
 
 
-def _stop(kernels: list[AsyncKernelManager], run: RunFolder, waited: float) -> None:
+def _stop(kernels: list[AsyncKernelManager], run: RunFolder, requests: list[tuple[float, int]]) -> None:
+    "After a scheduler's signal the kernel may end its step, and after Ctrl-C it stops at once."
     process = getattr(kernels[0].provisioner, "process", None) if kernels else None
-    if process is not None and (waited > 10 or sys.platform == "win32"):
+    grace = GRACE_SECONDS if requests[-1][1] in SIGNALS else 0
+    if process is not None and (time.monotonic() - requests[0][0] > max(10, grace + 7) or sys.platform == "win32"):
         process.kill()
     elif process is not None and run.results["status"] == "running":
-        process.send_signal(signal.SIGINT)
+        process.send_signal(requests[-1][1])
 
 # %% ../../nbs/cli/notebook.ipynb #000c5ed5
 SWEEP_PID = "CLAGENT_SWEEP_PID"  # set by a sweep, whose runs are to stop even if it is killed outright
@@ -109,15 +112,15 @@ def _watch(run: RunFolder, allowed: dict[str, Any]) -> tuple[BaseException | Non
         while not done:
             done = bool(wait([job], timeout=0.5).done)
             if os.name == "posix" and os.environ.get(SWEEP_PID) not in (None, str(os.getppid())):
-                stops.append(time.monotonic())
-                _stop(kernels, run, time.monotonic() - stops[0])
+                stops.append((time.monotonic(), signal.SIGINT))
+                _stop(kernels, run, stops)
                 continue  # nobody is left to read the progress
             for warning in run.results["warnings"][told:]:
                 print(("\n" if sys.stderr.isatty() else "") + f"Warning: {printable(warning)}", file=sys.stderr)
                 told += 1
             show(final=done)
             if stops:
-                _stop(kernels, run, time.monotonic() - stops[0])
+                _stop(kernels, run, stops)
     return job.exception(), bool(stops)
 
 

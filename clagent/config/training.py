@@ -115,7 +115,7 @@ class Rollout(Settings):
     state_filter_share: Annotated[float, Field(gt=0, le=1, strict=True)] = 1.0
     "Then train only on the prompts that hold this share of the absolute advantage and entropy bonus."
     kv_cache_mb: Count | None = None
-    "The most that the sampler's cache takes. By default 2048; on CUDA a fifth of the device, or vLLM's share."
+    "The most that the sampler's cache takes. By default 2048; on CUDA a quarter of what is free, or vLLM's share."
 
 
 class Optim(Settings):
@@ -156,7 +156,7 @@ class Actor(Settings):
     ppo_epochs: Count = 1
     "Passes over each rollout."
     importance_cap: Annotated[float, Field(ge=1, strict=True)] = 2.0
-    "The largest weight that corrects for the mismatch between vLLM's probabilities and the learner's."
+    "The largest weight that corrects for the gap between sampler and learner, with vLLM or bfloat16."
 
 
 class ActorRolloutRef(Settings):

@@ -30,16 +30,19 @@ class _Store(Protocol):
 
 
 class KeyValues:
-    "Each layer's keys and values for up to `capacity` nodes."
+    "Each layer's keys and values for up to `capacity` nodes. On a GPU it grows as it fills."
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.slots: dict[Slot, Tensor] = {}
 
     def write(self, slot: Slot, nodes: range, states: Tensor) -> Tensor:
-        "Store the `states` (nodes, heads, width) of `nodes`, and return the store (capacity, heads, width)."
-        if slot not in self.slots:
-            self.slots[slot] = states.new_empty(self.capacity, *states.shape[1:])
+        "Store the `states` (nodes, heads, width) of `nodes`, and return the store (room, heads, width)."
+        if (kept := self.slots.get(slot)) is None or len(kept) < nodes.stop:
+            room = self.capacity if states.is_cpu else min(self.capacity, max(1024, 2 * nodes.stop))
+            self.slots[slot] = states.new_empty(room, *states.shape[1:])
+            if kept is not None:
+                self.slots[slot][: len(kept)] = kept
         self.slots[slot][nodes.start : nodes.stop] = states
         return self.slots[slot]
 

@@ -34,12 +34,14 @@ class TokenBudget:
         while True:
             try:
                 return attempt(self.tokens)
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
+                if not (isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)):
+                    raise
                 if self.tokens < 32:
                     advice = "Use a smaller model, a shorter context, or a smaller kv_cache_mb or share for vLLM."
                     raise RunError(f"Even the smallest pass runs out of memory. {advice}") from error
             self.tokens //= 2
-            torch.cuda.empty_cache()
+            (torch.mps if torch.backends.mps.is_available() else torch.cuda).empty_cache()
             warnings.warn(f"Out of memory: micro_batch_tokens is now {self.tokens}.", ClagentWarning, stacklevel=2)
 
 # %% ../../nbs/policy/memory_saving.ipynb #90214f4b

@@ -182,6 +182,8 @@ def load_model(config: Config) -> tuple[Any, Any]:
     device = _device(config.system)
     if device.type == "cpu":
         keep_freed_memory()
+    if device.type == "cuda":  # cuDNN's attention makes a plan for each new shape, and nearly every pass has one
+        torch.backends.cuda.enable_cudnn_sdp(False)
     model = _weights(source, _dtype(config.system, device))
     tokenizer = load_tokenizer(config)
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:

@@ -28,7 +28,7 @@ def _capacity(model: Any, megabytes: int | None) -> int:
     config = model.config.get_text_config()
     size = (megabytes or 2048) << 20
     if megabytes is None and model.device.type == "cuda":
-        size = torch.cuda.get_device_properties(model.device).total_memory // 5
+        size = torch.cuda.mem_get_info(model.device)[0] // 4
     heads = getattr(config, "num_attention_heads", 1)
     head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
     per_layer = 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_width

@@ -27,7 +27,7 @@ from .advantages import Floats, Target, TrainingExample
 from .critic import ValueHead
 from .divergence import top_tokens
 from .logprobs import ForwardPass, forward_micro_batches, input_tokens
-from .loss import MicroBatchResult, micro_batch_loss
+from .loss import MicroBatchResult, is_inexact, micro_batch_loss
 from .optimiser import Optimiser, StepHooks
 
 # %% ../../nbs/rl/learner.ipynb #9b9fb3ed
@@ -69,7 +69,7 @@ class LocalLearner:
             if self._actor.kl_loss_coef or self._actor.use_ref:
                 with self._as_reference():
                     batches = [self._with_logprobs(batch, "ref_logprobs") for batch in batches]
-            if self.config.sampler != "local" and len(batches) * self._actor.ppo_epochs > 1:
+            if is_inexact(self.config, self.policy) and len(batches) * self._actor.ppo_epochs > 1:
                 batches = [self._with_logprobs(batch, "old_logprobs") for batch in batches]
             batches = batches * self._actor.ppo_epochs
         steps = [self.train_mini_batch(batch) for batch in batches]

@@ -22,6 +22,7 @@ from ..config.training import Trainer
 from ..core.seeds import derive_seed
 from .checkpoint_paths import checkpoints
 from .folder import RunFolder
+from .signals import GRACE_SECONDS, deferred
 
 # %% ../../nbs/runs/loop.ipynb #8b6b2e48
 @contextmanager
@@ -49,7 +50,7 @@ class TrainingLoop:
     on_step: Callable[[], None]
     step: int = 0
     _started: float = field(default_factory=time.monotonic)
-    _saved: float = field(default_factory=time.monotonic)
+    _due: float = field(default_factory=time.monotonic)  # from when `save_seconds` counts
     _saving_seconds: float = 0.0  # a step's row is written before its checkpoint, so the next row has them
 
     @property
@@ -77,12 +78,15 @@ class TrainingLoop:
     def next_step(self) -> Iterator[dict[str, Any]]:
         "Enclose one step, which fills in the row of metrics that it is given."
         self.step += 1
-        with seeded(self.seed, self.step):
+        start = time.monotonic()
+        with seeded(self.seed, self.step), deferred() as stopping:
             yield (row := dict[str, Any]())
             self.log(row)
             periodic = self.trainer.save_freq > 0 and self.step % self.trainer.save_freq == 0
-            if self.step in self.kept or periodic or time.monotonic() - self._saved > self.trainer.save_seconds:
+            if self.step in self.kept or periodic or time.monotonic() - self._due > self.trainer.save_seconds:
                 self.save()
+            elif stopping or time.monotonic() - start > GRACE_SECONDS / 2:  # the next may not end in a signal's grace
+                self.save(in_passing=True)
 
     def log(self, row: Mapping[str, Any]) -> None:
         timing = {"timing_s/save_checkpoint": self._saving_seconds, "timing_s/total": self.seconds}
@@ -90,11 +94,12 @@ class TrainingLoop:
         self._saving_seconds = 0.0
         self.on_step()
 
-    def save(self) -> None:
+    def save(self, in_passing: bool = False) -> None:
+        "A checkpoint `in_passing` is only for resuming, and leaves nothing behind when the next replaces it."
         start = time.monotonic()
-        self.write_checkpoint(self.checkpoint, {"step": self.step, "seconds": self.seconds})
+        self.write_checkpoint(self.checkpoint, {"step": self.step, "seconds": self.seconds, "in_passing": in_passing})
         for step, folder in checkpoints(self.run).items():
             if step != self.step and step not in self.kept:
                 shutil.rmtree(folder)
-        self._saved = time.monotonic()
-        self._saving_seconds = self._saved - start
+        self._due = self._due if in_passing else time.monotonic()
+        self._saving_seconds = time.monotonic() - start

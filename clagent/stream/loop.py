@@ -179,7 +179,7 @@ class StreamTrainer:
 
     def _save(self, folder: Path, notes: dict[str, Any]) -> None:
         "Write a checkpoint. What is added to `notes` here goes into its `metadata.json`, and comes back in `_resume`."
-        if self._episodes:
+        if self._episodes and not notes["in_passing"]:
             save_episodes(self.run, "train", self.loop.step, self._episodes, self._decode)
         notes |= {"task": self._tag, "results": self.run.results, "task_ended": self._ended == self.loop.step}
         self.agent.save(folder, notes)

@@ -67,7 +67,9 @@ def _unused(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "online", "outside `clagent.open_agent` and `clagent serve`"
     if not plan.method.trains:
         yield from ((key, f"with method={method.name}") for key in ("algorithm", "actor_rollout_ref.actor"))
-    unused = [] if config.sampler == "vllm" else ["vllm", "actor_rollout_ref.actor.importance_cap"]
+    unused = [] if config.sampler == "vllm" else ["vllm"]
+    if config.sampler != "vllm" and config.system.dtype == "float32":
+        unused.append("actor_rollout_ref.actor.importance_cap")
     unused += {"local": ["endpoint"], "openai": ["lora", "warm_start", "tokenizer_path", "chat_template"]}.get(
         config.sampler, []
     )
