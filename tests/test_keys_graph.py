@@ -195,8 +195,8 @@ def written():
 
 def test_a_models_query_keeps_to_its_rows(written):
     query = "SELECT ?writer { ?book r:author ?writer }"
-    assert written(query).startswith("The query gives 12 rows:")
-    assert written(query, "kg.sparql_rows=2").startswith("The query gives 2 rows, and more were cut off")
+    assert written(query).startswith("It gives 12 rows:")
+    assert "more than 2 rows" in written(query, "kg.sparql_rows=2")
 
 
 def test_a_models_query_keeps_to_its_seconds(written):
