@@ -154,6 +154,15 @@ def _parts_what_belongs_together(parse: Parse, use: Use, following: Use) -> bool
     return is_compound and use.edge != following.edge and use.variables[0] == following.variables[0]
 
 
+def _kind_cost(parse: Parse) -> float:
+    "In 'the countries that border Peru' the first word is a kind of thing, and not the country of some city."
+    first = parse.placed[0]
+    names_a_kind = first.edge and any(
+        first.edge.relation in names for step, names in parse.schema.implied_classes.items() if step[0] != "^"
+    )
+    return 0.3 * bool(names_a_kind and parse.after(first) != "of")
+
+
 def grammar_cost(parse: Parse, people: Domain = 0) -> float:
     "What the grammar adds to a pattern's cost, which is infinite if it refuses it. `people` is what 'who' prefers."
     shared = [parse.following(same) or parse.placed[-1] for same in parse.cued("same")]
@@ -164,4 +173,4 @@ def grammar_cost(parse: Parse, people: Domain = 0) -> float:
         or not all(_siblings(parse, use.variables[-1]) for use in shared)
     ):
         return math.inf
-    return sum([*_direction_cost(parse), *_coordination_cost(parse), *_evidence_cost(parse, people)])
+    return sum([*_direction_cost(parse), *_coordination_cost(parse), *_evidence_cost(parse, people), _kind_cost(parse)])
