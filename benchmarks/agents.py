@@ -42,17 +42,13 @@ def mem1(runs: Path) -> Rows:
 
 
 def mem1_objectives(runs: Path) -> Rows:
-    """The agent of `mem1` with 40 more steps of imitation, on 40 test problems for each number, or 16 above six."""
+    """The agent of `mem1`, on 40 test problems for each number of questions that it knows, and 16 for 8 and for 16."""
     finish(runs / "mem1", ["mem1"])
-    words = ["steps_per_task=52", "objective=sft", "sft={env_groups:6,lr:5.0e-4}", "test_freq=0"]
-    words += ["actor_rollout_ref.actor.optim.lr_scheduler_type=linear"]
-    folder = runs / "mem1_longer"
-    clagent.resume(folder) if folder.exists() else clagent.extend(runs / "mem1", words, folder)
     rows = []
     for number in 1, 2, 3, 4, 5, 6, 8, 16:
         asked = f"custom_envs.Asked={{env_type:SearchQA,env_config:{{objectives:{number},top_k:1}}}}"
         size = f"es_manager.test.env_groups={40 if number <= 6 else 16}"
-        found = clagent.evaluate(folder, [asked, "tasks=[Asked]", "mem1.state_tokens=128", size])
+        found = clagent.evaluate(runs / "mem1", [asked, "tasks=[Asked]", "mem1.state_tokens=128", size])
         measures = found["measures"][0]
         row = {"objectives": number, "problems": found["problems"][0], "accuracy": measures["em"] / number}
         rows.append(row | {"success": found["success"][0], **measures})

@@ -7,9 +7,8 @@ import json
 import os
 import time
 from itertools import product
-from operator import truediv
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 
 import pandas as pd
 from learning import finish
@@ -31,11 +30,7 @@ AGENTS = {
 }
 STEPS = 1, 4, 16  # in each stage, with 16 demonstrations each
 STREAMS = {"houses": "Ten conflicting houses", "banking77": "Banking77, as seven tasks"}
-PANELS = {
-    "episodes": "episodes",
-    "learning_seconds": "CPU seconds to learn",
-    "answer_ms": "CPU milliseconds for an answer",
-}
+PANELS = {"episodes": "episodes", "learning_seconds": "CPU seconds to learn"}
 COLOURS = "#0072b2", "#e69f00", "#d55e00", "#009e73", "#cc79a7"
 
 
@@ -68,7 +63,6 @@ def point(runs: Path, name: str, method: str, memory: str, steps: int) -> dict[s
         retrieval._vector.cache_clear()  # nor may a point profit from the embeddings of another
         wall, cpu = time.perf_counter(), time.process_time()
         finish(folder, [*words, "es_manager.test.env_groups=1", "trainer.general_tokens=0"])
-        retrieval._vector.cache_clear()
         found = clagent.evaluate(folder, ["es_manager.test.env_groups=40"])
         found["cpu_share"] = (time.process_time() - cpu) / (time.perf_counter() - wall)  # a run's own times are wall
         kept.write_text(json.dumps(found))
@@ -78,7 +72,7 @@ def point(runs: Path, name: str, method: str, memory: str, steps: int) -> dict[s
     return {
         "episodes": metrics["train/episodes"].sum(),
         "learning_seconds": found["cpu_share"] * learning,
-        "answer_ms": 1000 * found["cpu_share"] * median(map(truediv, found["seconds"], found["problems"])),
+        "tokens": fmean(measures["peak_tokens"] for measures in found["measures"]),
         "success": fmean(found["success"]),
         "random": fmean(found["random"]),
     }
@@ -86,16 +80,17 @@ def point(runs: Path, name: str, method: str, memory: str, steps: int) -> dict[s
 
 def _figure(table: pd.DataFrame) -> Figure:
     figure = Figure(figsize=(11, 6.2), layout="constrained")
-    for row, (name, title) in zip(figure.subplots(2, 3, sharey=True), STREAMS.items(), strict=True):
+    for row, (name, title) in zip(figure.subplots(2, 2, sharey=True), STREAMS.items(), strict=True):
         points = table[table.stream == name]
         untrained = points[points.agent == "Untrained"].iloc[0]
         for axes, (column, label) in zip(row, PANELS.items(), strict=True):
             for agent, colour in zip(AGENTS, COLOURS, strict=True):
                 line = points[points.agent == agent]
-                axes.plot(line[column], line.success, "o-", color=colour, label=agent, markersize=5)
+                axes.plot(line[column], line.success, "x--" if agent == "Graph" else "o-", color=colour, label=agent)
             axes.axhline(untrained.success, color="0.25", linestyle="--", linewidth=1, label="Untrained")
             axes.axhline(untrained.random, color="0.25", linestyle=":", linewidth=1, label="Random policy")
             axes.set(xscale="log", xlabel=label, ylim=(0, 1.03))
+            axes.xaxis.set(major_formatter="{x:,.0f}", minor_formatter="")
             axes.spines[["top", "right"]].set_visible(False)
         row[0].set_ylabel("final test success")
         row[0].set_title(title, loc="left")
