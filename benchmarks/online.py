@@ -83,6 +83,15 @@ def streamed(runs: Path, name: str) -> dict[str, Any]:
     return dict(kept(folder / "final.json", lambda: use(folder / "agent", name != "marks", name == "weights")))
 
 
+def rolled_back(folder: Path, overrides: Sequence[str]) -> dict[str, float]:
+    """The scores of a copy of the agent, with its feedback and the weights that it began with."""
+    with tempfile.TemporaryDirectory() as scratch:
+        with clagent.open_agent(copy := shutil.copytree(folder, Path(scratch, "agent"))) as agent:
+            while agent.version:
+                agent.rollback()
+        return scores(copy, overrides)
+
+
 def online(runs: Path) -> Rows:
     new, learned = runs / "online_new", runs / "online_weights"
     memory = [f"memory={load_config('online').memory}"]
@@ -94,6 +103,7 @@ def online(runs: Path) -> Rows:
         "memory, corrections": streamed(runs, "corrections"),
         "weights, corrections": streamed(runs, "weights"),
         "both, corrections": kept(learned / "both.json", lambda: scores(learned / "agent", memory)),
+        "both, rolled back": kept(learned / "before.json", lambda: rolled_back(learned / "agent", memory)),
     }
     return [{"agent": name} | {key: row[key] for key in row if key != "reports"} for name, row in rows.items()]
 
