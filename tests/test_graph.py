@@ -234,7 +234,7 @@ def test_any_label_is_right_and_the_query_about_a_blank_node_runs(stage, minilm,
     config = Config(kg={"graph": str(tmp_path / "towns.ttl"), "tools": []})
     questions = [GraphQuestion("Ines住在哪里？", ("維也納",)), GraphQuestion("Wo wohnt Ines?", ("Wien",))]
     with closing(GraphAgent(config, [("home town",)])) as agent:
-        assert Searcher(agent.parts.graph, config).programs(questions[0]) == [("home town",)]
+        assert Searcher(agent.parts.graph, config).fitting(questions[0])[1] == [("home town",)]
         if stage == "sparql":
             agent.parts.query_stage = sparql_writer(writer)
         else:
@@ -267,7 +267,8 @@ def test_the_search_finds_metaqas_paths_from_answers(data):
     searcher = Searcher(open_graph(data / "metaqa" / "kb.txt"), Config(kg={"tools": []}))
     for hops in 1, 2, 3:
         found = [
-            searcher.programs(question) for question in read_questions(str(data / "metaqa" / f"{hops}hop_dev.tsv"))[:40]
+            searcher.fitting(question)[1]
+            for question in read_questions(str(data / "metaqa" / f"{hops}hop_dev.tsv"))[:40]
         ]
         assert sum(any(len(path) == hops for path in programs) for programs in found) >= 38
 

@@ -80,7 +80,7 @@ def dealt(measure):
 def programs(question):
     def observe(*words):
         config = settings(*words)
-        return Searcher(open_graph(config.kg.graph), config).programs(question)
+        return Searcher(open_graph(config.kg.graph), config).fitting(question)[1]
 
     return observe
 

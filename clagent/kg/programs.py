@@ -89,12 +89,8 @@ class Searcher:
             if len(reached) == 1:
                 yield from fitting(path, self._graph.ranked(reached))
 
-    def programs(self, question: GraphQuestion) -> list[Steps]:
-        "Those that give the answers of `question` best."
-        return self.fitting(question)[1]
-
     def fitting(self, question: GraphQuestion) -> tuple[bool, list[Steps]]:
-        "The same, after whether they give them exactly."
+        "Whether any program gives the answers of `question` exactly, and those that give them best."
         linked = link(self._graph, question.text)
         topics = disambiguate(self._graph, linked.topics, question.hint)
         best, paths = best_paths(self._graph, topics, question.answers, self._max_hops)

@@ -68,7 +68,7 @@ def _uninterrupted() -> Iterator[None]:
 class _SavedResults(BaseModel):
     results: StreamResults | None = None
 
-
+# %% ../../nbs/stream/agent.ipynb #f67f70f5
 class BaseAgent(ABC):
     complete: Completer  # the model, from messages to a reply
     learner: LocalLearner | None = None  # a hosted model has none
