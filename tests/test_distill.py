@@ -59,7 +59,7 @@ def dense(model, weights, prompt, sample):
 @pytest.mark.parametrize("reference", ["base", "task_start"])
 @pytest.mark.parametrize("words", [(), FREE, ("agent_proxy.thought_tokens=4",)], ids=["choice", "free", "both"])
 def test_the_loss_and_its_gradient_are_those_of_dense_passes(blank, small, tiny, monkeypatch, words, reference):
-    monkeypatch.setattr(logprobs, "_LOGITS_AT_ONCE", 3000)  # several slices
+    monkeypatch.setattr(logprobs, "logits_at_once", lambda device: 3000)  # several slices
     sgd = "actor_rollout_ref.actor.optim={name:sgd,grad_clip:1000,weight_decay:0}", "micro_batch_tokens=200"
     recomputed = f"system.gradient_checkpointing={reference == 'base'}"
     config = load_config(blank, [*small, *DISTILL, *sgd, recomputed, f"{TEACHER}={reference}", *words])

@@ -162,7 +162,7 @@ def test_log_probabilities_do_not_ignore_the_temperature(twins, mode, temperatur
 
 @pytest.mark.parametrize("mode", ["free", "choice"])
 def test_the_whole_loss_has_the_dense_gradient(twins, mode, monkeypatch):
-    monkeypatch.setattr(scoring, "_LOGITS_AT_ONCE", 5 * 320)  # the head works in pieces, as for a real vocabulary
+    monkeypatch.setattr(scoring, "logits_at_once", lambda device: 5 * 320)  # in pieces, as for a real vocabulary
     rng, ratios = random.Random(0), [0.5, 0.9, 1.0, 1.25, 1.6, 4.0]
     examples = [
         twins.example(sample, rng.choices(ratios, k=40), [rng.gauss(0, 1) for _ in range(40)])

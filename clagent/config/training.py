@@ -305,7 +305,7 @@ class System(Settings):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     "Of the frozen weights. `auto` is bfloat16 on CUDA and float32 elsewhere. Adapters are always float32."
     gradient_checkpointing: bool | None = None
-    "Compute each block again in the backward pass, to save memory. By default, on CUDA."
+    "Compute each block again in the backward pass, to save memory. By default, when CUDA's memory is short."
     onednn: bool | None = None
     "Multiply by the frozen float32 weights with oneDNN. By default, on CPUs with AVX-512."
     threads: Annotated[int, Field(ge=0, le=4096, strict=True)] = 0
@@ -376,14 +376,14 @@ class Config(Settings):
     "Python files or notebooks that register environments, methods, memories, tools and agents."
     trust: bool = False
     "Let someone else's run reach the hosts, files and programs that it names, and `--dry-run` execute plug-ins."
-    sampler: Literal["local", "vllm", "openai"] = "local"
-    "What generates replies."
+    sampler: Literal["local", "vllm", "openai", "auto"] = "local"
+    "What generates replies. `auto` is `vllm` where it is installed and can share the learner's GPU, else `local`."
     learner: Literal["local", "fsdp", "verl"] = "local"
     "What takes the updates."
     ppo_mini_batch_size: Count | None = None
     "Episodes in one optimiser step. By default, the whole rollout."
-    micro_batch_tokens: Count = 1024
-    "Distinct tokens in one forward pass. It changes memory and speed, never the result."
+    micro_batch_tokens: Count | None = None
+    "Distinct tokens in a pass. It changes only memory, speed and rounding. By default 1,024; on CUDA, up to 16,384."
     lora: Lora = Lora()
     agent_proxy: AgentProxy = AgentProxy()
     custom_envs: dict[str, CustomEnv] = Field(default_factory=dict)

@@ -21,7 +21,9 @@ from ..core.errors import RunError
 from ..core.records import Message, Request, Sample, Tokens
 from ..core.seeds import derive_seed
 from ..policy.attention import padded_states, tree_states
+from ..policy.device_memory import pass_tokens
 from ..policy.frozen_trunk import first_blocks
+from ..policy.memory_saving import TokenBudget
 from ..policy.model import Policy
 from ..policy.sampler import LocalSampler
 from ..policy.tree import PrefixTree, pack
@@ -31,7 +33,7 @@ from ..rl.logprobs import ForwardPass, forward, input_tokens, micro_batches
 class MethodPolicy:
     def __init__(self, policy: Policy, config: Config) -> None:
         self._policy = policy
-        self._budget = config.micro_batch_tokens
+        self._budget = TokenBudget(config.micro_batch_tokens or pass_tokens(policy.model))
         self._cache_mb = config.actor_rollout_ref.rollout.kv_cache_mb
         self.adapters = policy.adapters
 
@@ -73,18 +75,20 @@ class MethodPolicy:
             for n, prompt in enumerate(prompts)
         ]
         with self._using(adapters):
-            return LocalSampler(self._policy, self._cache_mb, self._budget).sample(requests)
+            return LocalSampler(self._policy, self._cache_mb, self._budget.tokens).sample(requests)
 
     def _by_sample(
         self, samples: Sequence[Sample], adapters: Sequence[str] | None, read: Callable[[ForwardPass], Sequence[Tensor]]
     ) -> list[list[Tensor]]:
-        found: dict[int, list[Tensor]] = {}
-        with self._using(adapters):
-            budget = 2**62 if torch.is_grad_enabled() else self._budget  # a gradient keeps every part's memory anyway
+        def attempt(budget: int) -> list[list[Tensor]]:
+            found: dict[int, list[Tensor]] = {}
             for part in micro_batches(self._policy, samples, budget):
                 rows = iter(read(forward(self._policy, [samples[index] for index in part])))
                 found |= {index: list(islice(rows, len(samples[index].decisions))) for index in part}
-        return [found.get(index, []) for index in range(len(samples))]
+            return [found.get(index, []) for index in range(len(samples))]
+
+        with self._using(adapters):  # a gradient keeps every part's memory anyway
+            return attempt(2**62) if torch.is_grad_enabled() else self._budget.retry_on_oom(attempt)
 
     def score(self, samples: Sequence[Sample], adapters: Sequence[str] | None = None) -> Tensor:
         "The log-probability of each sample's reply. Shape (samples,)."
@@ -129,7 +133,7 @@ class MethodPolicy:
         states_of: Any = tree_states if self._policy.supports_tree_attention else padded_states
         means: dict[int, Tensor] = {}
         with self._using([]), first_blocks(model, next(iter(self.adapters.layers)), blocks):
-            for part in pack(paths, self._budget):
+            for part in pack(paths, self._budget.tokens):
                 tree = PrefixTree(paths[index] for index in part)
                 states = torch.nn.functional.normalize(states_of(model, tree).float())
                 means |= {index: states[tree.path(tree.add(paths[index]))[1:]].mean(0) for index in part}

@@ -6,8 +6,8 @@
 __all__ = ['TreeCache', 'PlainCache']
 
 # %% ../../nbs/policy/kv_cache.ipynb #8cc0ae75
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 from ..core.records import Tokens
 from .attention import KeyValues, Slot, tree_states
 from .frozen_trunk import Trunk
+from .lanes import Lanes
 from .memory_saving import TokenBudget
 from .tree import PrefixTree
 
@@ -26,7 +27,8 @@ class TreeCache:
     def __init__(self, model: Any, capacity: int, chunk: int, trunk: Trunk | None = None) -> None:
         self.model = model
         self.capacity = capacity
-        self._chunk = TokenBudget(chunk)
+        self.budget = TokenBudget(chunk)
+        self._lanes: Lanes | None = None
         self._trunk = trunk
         self.computed = 0  # tokens through the model, ever
         self._store = KeyValues(capacity)
@@ -44,13 +46,29 @@ class TreeCache:
     def states(self, nodes: Sequence[int]) -> Tensor:
         "Last hidden states (nodes, hidden)."
         while self.waiting:
-            self._chunk.retry_on_oom(self._extend)
+            self.budget.retry_on_oom(self._extend)
         return self._states[list(nodes)]
 
+    @contextmanager
+    def decoding(self, growth: int, count: int, length: int) -> Iterator[None]:
+        "Inside this the tree gains at most `growth` nodes, and `count` branches of `length` have lanes beyond them."
+        self._lanes = Lanes(self._store, len(self.tree) + growth, count, length) if length else None
+        try:
+            yield
+        finally:
+            self._lanes = None
+
     def _extend(self, tokens: int) -> None:
-        new = range(self._done, min(self._done + tokens, len(self.tree)))
+        new = range(self._done, len(self.tree))
+        lanes = self._lanes if self._lanes and self._lanes.takes(self.tree, new) else None
+        if lanes:
+            self._lanes = None  # until the pass is through: one that runs out of memory leaves them half written
+            lanes.advance(self.tree, new, self.model.device)
+        else:
+            new = new[:tokens]
         with self._trunk.recorded() if self._trunk else nullcontext(None) as outputs:
-            self._states = tree_states(self.model, self.tree, new, self._store)
+            self._states = tree_states(self.model, self.tree, new, self._store, lanes)
+        self._lanes = lanes or self._lanes
         if outputs:
             self._below = self._store.write((-1, 1), new, outputs[0])
         self._done = new.stop

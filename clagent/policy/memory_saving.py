@@ -7,6 +7,7 @@ __all__ = ['TokenBudget', 'blocks', 'checkpoint_blocks', 'keep_freed_memory', 'r
 
 # %% ../../nbs/policy/memory_saving.ipynb #4a1fc90d
 import ctypes
+import math
 import platform
 import warnings
 from collections.abc import Callable
@@ -18,6 +19,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from ..core.errors import ClagentWarning, RunError
+from .device_memory import tokens_that_fit
 
 # %% ../../nbs/policy/memory_saving.ipynb #bf46fe13
 _T = TypeVar("_T")
@@ -51,16 +53,19 @@ def blocks(model: Any) -> list[Any]:
     return [module for path, module in paths if path[-1].isdigit() and sum(map(str.isdigit, path)) == 1]
 
 
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _recomputed(forward: Callable[..., Any], room: Callable[[], float], hidden: Any, *args: Any, **kwargs: Any) -> Any:
     call = partial(forward, **kwargs)
-    return checkpoint(call, *args, use_reentrant=False) if torch.is_grad_enabled() else call(*args)
+    if torch.is_grad_enabled() and hidden.shape[:-1].numel() > room():
+        return checkpoint(call, hidden, *args, use_reentrant=False)
+    return call(hidden, *args)
 
 
 def checkpoint_blocks(model: Any, wanted: bool | None = True) -> None:
-    "Turn gradient checkpointing on if it is `wanted`. With None, it is on CUDA."
-    if model.device.type == "cuda" if wanted is None else wanted:
-        for block in blocks(model):
-            block.forward = partial(_recomputed, block.forward)
+    "Turn gradient checkpointing on if it is `wanted`. With None, it is on when a GPU is short of memory."
+    if wanted or (wanted is None and math.isfinite(tokens_that_fit(model, 1))):
+        for above, block in enumerate(reversed(blocks(model))):
+            room = (lambda: 0.0) if wanted else partial(tokens_that_fit, model, above + 1)
+            block.forward = partial(_recomputed, block.forward, room)
         model.recomputes = True  # the output head follows suit
 
 # %% ../../nbs/policy/memory_saving.ipynb #2deaa7f7

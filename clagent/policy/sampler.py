@@ -9,53 +9,53 @@ __all__ = ['LocalSampler']
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from ..core.errors import InputError
 from ..core.records import Request, Sample, Shift, Tokens
 from .decoding import Reply, draw
+from .device_memory import cache_tokens, pass_tokens
 from .head import log_distribution
 from .kv_cache import PlainCache, TreeCache
 from .merged_lora import merged_adapters
 from .model import Policy
-from .tree import pack
+from .tree import distinct_tokens, pack
 
 # %% ../../nbs/policy/sampler.ipynb #566c95f5
-def _capacity(model: Any, megabytes: int | None) -> int:
-    "How many tokens fit in the cache."
-    config = model.config.get_text_config()
-    size = (megabytes or 2048) << 20
-    if megabytes is None and model.device.type == "cuda":
-        size = torch.cuda.mem_get_info(model.device)[0] // 4
-    heads = getattr(config, "num_attention_heads", 1)
-    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    per_layer = 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_width
-    bytes_per_token: int = (config.num_hidden_layers * per_layer + 2 * config.hidden_size) * model.dtype.itemsize
-    return min(size // bytes_per_token, 1 << 20)
+def _longest(request: Request) -> int:
+    return request.max_tokens if request.choices is None else request.choices.depth
+
+
+def _lane_length(requests: Sequence[Request], cache: TreeCache) -> int:
+    "How long the lanes for `requests` are, or 0 if they would not pay or not fit."
+    if not any(request.choices is None and request.max_tokens >= 8 for request in requests):
+        return 0
+    length = max(len(request.prompt) + _longest(request) for request in requests)
+    in_tree = distinct_tokens(request.prompt for request in requests) + sum(map(_longest, requests))
+    pays = cache.model.device.type != "cpu" or len(requests) * length <= 4 * in_tree
+    return length if pays and 2 * length <= cache.capacity else 0
 
 
 _GREEDY_REPLIES = 2048
-
-
-def _longest(request: Request) -> int:
-    return request.max_tokens if request.choices is None else request.choices.depth
 
 # %% ../../nbs/policy/sampler.ipynb #8f66e01d
 class LocalSampler:
     "Samples from `policy`, keeping its cache from one call to the next."
 
-    def __init__(self, policy: Policy, cache_mb: int | None = None, chunk: int = 1024) -> None:
+    def __init__(self, policy: Policy, cache_mb: int | None = None, chunk: int | None = None) -> None:
         self.policy = policy
         self._version = policy.adapters.version
         kind = TreeCache if policy.supports_tree_attention else PlainCache
-        self.cache = kind(policy.model, _capacity(policy.model, cache_mb), chunk, policy.trunk)
+        model = policy.model
+        self.cache = kind(model, cache_tokens(model, cache_mb), chunk or pass_tokens(model), policy.trunk)
         self._greedy: dict[Request, Sample] = {}
 
     def clear_cache(self) -> None:
         self.cache.clear()
         self._greedy.clear()
+        if self.policy.model.device.type == "mps":  # it keeps a compiled graph for every shape that it has met
+            torch.mps.empty_cache()
 
     @torch.no_grad()
     def sample(self, requests: Sequence[Request]) -> list[Sample]:
@@ -74,11 +74,12 @@ class LocalSampler:
         replies = [Reply(request, self.policy.chat) for request in requests]
         waiting = [reply for reply in replies if not reply.done]
         prompts = [reply.request.prompt for reply in waiting]
-        lengths = [_longest(reply.request) for reply in waiting]
+        lane = _lane_length([reply.request for reply in waiting], self.cache) * self.policy.supports_tree_attention
+        lengths = [_longest(reply.request) + lane for reply in waiting]
         if not self.policy.supports_tree_attention:  # a plain batch shares nothing
             lengths = [length + len(prompt) for length, prompt in zip(lengths, prompts, strict=True)]
         for wave in pack(prompts, self.cache.capacity, lengths):
-            self._complete([waiting[index] for index in wave])
+            self._complete([waiting[index] for index in wave], lane)
         return [reply.sample(self._version) for reply in replies]
 
     def _add_prompts(self, replies: list[Reply], room: int) -> dict[Reply, int]:
@@ -90,11 +91,14 @@ class LocalSampler:
             self.cache.clear()
         raise InputError("One reply does not fit the cache. Raise actor_rollout_ref.rollout.kv_cache_mb.")
 
-    def _complete(self, replies: list[Reply]) -> None:
+    def _complete(self, replies: list[Reply], lane: int) -> None:
         room = sum(_longest(reply.request) for reply in replies)
-        nodes = self._add_prompts(replies, room)
+        nodes = self._add_prompts(replies, room + len(replies) * lane)
         tree = self.cache.tree
-        with merged_adapters(self.policy.adapters, self.cache.waiting + room):
+        with (
+            merged_adapters(self.policy.adapters, self.cache.waiting + room),
+            self.cache.decoding(room, len(replies), lane),
+        ):
             while replies := [reply for reply in replies if not reply.done]:
                 alike: dict[tuple[bool, float, float], list[Reply]] = defaultdict(list)
                 for reply in replies:

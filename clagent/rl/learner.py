@@ -19,6 +19,7 @@ from torch import Tensor
 from ..config.training import Config
 from ..core.errors import RunError
 from ..core.records import Sample
+from ..policy.device_memory import pass_tokens
 from ..policy.memory_saving import TokenBudget
 from ..policy.merged_lora import merged_adapters
 from ..policy.model import Policy
@@ -49,7 +50,7 @@ class LocalLearner:
         self.config = config
         self.hooks = hooks
         self._actor = config.actor_rollout_ref.actor
-        self._budget = TokenBudget(config.micro_batch_tokens)
+        self.budget = TokenBudget(config.micro_batch_tokens or pass_tokens(policy.model))
         self.optimiser = self._new_optimiser()
         self.critic = self._new_critic()
         self._reference_weights = self._snapshot()
@@ -115,7 +116,7 @@ class LocalLearner:
 
         tokens = distinct_tokens(input_tokens(sample) for sample in samples if sample.decisions)
         with merged_adapters(self.policy.adapters, tokens):
-            return self._budget.retry_on_oom(attempt)
+            return self.budget.retry_on_oom(attempt)
 
     @torch.no_grad()
     def _per_decision(self, samples: Sequence[Sample], read: Callable[[ForwardPass], Tensor]) -> list[Floats]:

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..core.records import Sample, Shift, Tokens
 from ..policy.attention import by_node
+from ..policy.device_memory import logits_at_once
 from ..policy.head import log_distribution
 from ..policy.model import Policy
 from ..policy.shared_prefix import SharedPrefix
@@ -58,9 +59,6 @@ def _build_tree(samples: Sequence[Sample], tree: PrefixTree) -> tuple[list[int],
     return nodes, points
 
 # %% ../../nbs/rl/logprobs.ipynb #b69d0893
-_LOGITS_AT_ONCE = 8_000_000  # within the largest block that the heap keeps
-
-
 def entropy(logp: Tensor) -> Tensor:
     "From log-probabilities (..., tokens) to entropies (...)."
     return -(logp.exp() * logp).sum(-1)
@@ -99,7 +97,7 @@ def _apply_head(
         return reader(HeadSlice(logp, allowed, *map(list, zip(*picks, strict=True))))
 
     ordered = list(points)
-    size = max(1, _LOGITS_AT_ONCE // model.get_output_embeddings().out_features) if free else len(points)
+    size = max(1, logits_at_once(states.device) // model.get_output_embeddings().out_features) if free else len(points)
     parts = []
     for start in range(0, len(points), size):
         chunk = ordered[start : start + size]
