@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from stored import stack
 from test_resume import assert_same, stop_at
 
 import clagent
@@ -13,10 +13,6 @@ import clagent
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no effect")
 
 GAMES = "tasks=[MiniBandit,MiniSokoban]", "sft={env_groups:4,lr:0.01}", "test_freq=0"
-
-
-def stack(run, step):
-    return load_file(run.folder / "checkpoints" / f"global_step_{step}" / "actor" / "stack.safetensors")
 
 
 def episodes(run, name):

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
+from stored import stack
 
 import clagent
 from clagent.cli.main import main
@@ -16,7 +17,7 @@ TABLE = "tasks", "steps", "success", "intervals", "measures", "random", "problem
 
 
 def weights(run, step):
-    return (run.folder / f"checkpoints/global_step_{step}/actor/stack.safetensors").read_bytes()
+    return save(stack(run, step))
 
 
 def table(run):

@@ -89,7 +89,8 @@ SEEN_IN = {
     "tests/test_trust.py": {"test_it_is_executed_once_it_is_trusted": "trust"},
     "tests/test_vllm.py": {"test_a_strands_agent_learns_from_the_gateways_traces": "endpoint.gateway"},
     "tests/test_workers.py": {
-        "test_a_killed_worker_or_ctrl_c_stops_the_run_and_another_back_end_resumes_it": "learner"
+        "test_sampling_from_the_sharded_model_gives_the_same_replies": "ray.shard_sampling",
+        "test_a_killed_worker_or_ctrl_c_stops_the_run_and_another_back_end_resumes_it": "learner",
     },
     "nbs/memory/mem0.ipynb": {
         'test_eq(recalled(other, "A wide river."), [])': "mem0.user_id",

@@ -7,14 +7,11 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
+from stored import stack
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import clagent
 from clagent.stream.load import export_adapter
-
-
-def stack(run, step):
-    return load_file(run.folder / "checkpoints" / f"global_step_{step}" / "actor" / "stack.safetensors")
 
 
 def routes(run, step):

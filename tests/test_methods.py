@@ -7,16 +7,12 @@ from unittest import mock
 import nbformat
 import pytest
 import torch
-from safetensors.torch import load_file
+from stored import stack
 
 import clagent
 from clagent.config.plugins import PLUGIN_PREFIX, load_plugins
 from clagent.policy.frozen_trunk import Trunk
 from clagent.policy.model import Policy
-
-
-def stack(run, step):
-    return load_file(run.folder / "checkpoints" / f"global_step_{step}" / "actor" / "stack.safetensors")
 
 
 def drift(run, first, second):

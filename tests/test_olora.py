@@ -1,5 +1,6 @@
 """O-LoRA from the configuration to the saved weights."""
 
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+import clagent
 from clagent.config.training import Lora, Method
 from clagent.continual.base import make_method
 from clagent.policy.adapters import Adapters, save_peft_adapter
@@ -126,3 +128,24 @@ def test_the_papers_side_and_norm_are_not_confused_with_the_codes(options, expec
     method = make_method(Method(name="olora", **options))
     method.adapters = SimpleNamespace(names=[0, 1, 2], weights=lambda names: weights[names[0]])
     assert method.penalty() == {"ortho": 0.5 * expected}
+
+
+def test_the_disk_grows_with_the_tasks_and_earlier_checkpoints_still_serve(train, tmp_path):
+    def sized(count):
+        words = "method=olora", "steps_per_task=1", "test_freq=0", "trainer.general_tokens=0"
+        run = train(*words, f"tasks=[{','.join(['Colours', 'Animals'] * (count // 2))}]")
+        return run, sum(path.stat().st_size for path in run.folder.rglob("*.safetensors"))
+
+    (short, small), (long, large) = sized(2), sized(8)
+    assert large < 4.2 * small
+    earlier = long.folder / "checkpoints/global_step_2"
+    assert not (earlier / "actor/adapter_model.safetensors").exists()
+    assert clagent.evaluate(earlier)["success"] == clagent.evaluate(short.folder)["success"]
+    exported = load_file(clagent.export_adapter(earlier, tmp_path / "adapter") / "adapter_model.safetensors")
+    expected = load_file(short.folder / "checkpoints/global_step_2/actor/adapter_model.safetensors")
+    torch.testing.assert_close(exported, expected, rtol=0, atol=0)
+
+    with clagent.open_agent(tmp_path / "agent", [f"continual_learning.resume_checkpoint={earlier}"]):
+        shutil.rmtree(long.folder)
+    with clagent.open_agent(tmp_path / "agent") as agent:
+        assert agent.ask("Which?", choices=["red", "blue"]).text in ("red", "blue")

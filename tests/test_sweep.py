@@ -12,10 +12,12 @@ from unittest import mock
 import nbformat
 import psutil
 import pytest
+import submitit
 from test_stopping import alive
 
 import clagent
 from clagent.cli.main import main
+from clagent.cli.slurm import slurm_executor
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and a shell")
 SPIES = """
@@ -132,3 +134,33 @@ def test_a_run_is_known_by_its_settings_and_never_taken_for_another(train, blank
     ):
         assert main(words) == 0 and "of which 2 finished earlier" in capsys.readouterr().err
     assert main([*words, "lora.rank=2"]) == 2 and "holds a run with another lora.rank" in capsys.readouterr().err
+
+
+def test_slurm_gets_its_options_and_a_job_at_its_time_limit_goes_on(blank, small, tmp_path, monkeypatch, capsys):
+    """submitit's local executor runs the job, and the test sends it the signal that comes before a time limit."""
+    words = [*small, "tasks=[MiniBandit]", "steps_per_task=40", "test_freq=0", "trainer.general_tokens=0"]
+    executor, metrics = submitit.LocalExecutor(tmp_path / "logs"), tmp_path / "run" / "metrics.jsonl"
+    executor.update_parameters(timeout_min=20)
+    jobs, submit, scripts = [], executor.submit_array, []
+
+    def interrupted(commands):
+        jobs.extend(submit(commands))
+        while not (metrics.exists() and '"step": 2' in metrics.read_text()):
+            assert not jobs[0].done(), jobs[0].stderr()
+            time.sleep(0.05)
+        jobs[0]._interrupt()
+        return jobs
+
+    def local(logs, options):
+        with mock.patch("shutil.which", return_value="srun"):
+            scripts.append(slurm_executor(logs, options)._make_submission_file_text("command", ""))
+        return executor
+
+    monkeypatch.setattr(executor, "submit_array", interrupted)
+    monkeypatch.setattr("clagent.cli.sweep.slurm_executor", local)
+    options = "--slurm", "time=1:00:00", "--slurm", "gpus-per-node=4"
+    assert not main(["sweep", str(blank), *words, *options, "--out", str(tmp_path)]), capsys.readouterr().err
+    assert {"#SBATCH --time=1:00:00", "#SBATCH --gpus-per-node=4", "#SBATCH --nodes=1"} <= set(scripts[0].split("\n"))
+    assert "Interrupted." in jobs[0].stderr()
+    run = clagent.load_run(tmp_path / "run")
+    assert run.finished and [row["step"] for row in run.rows()] == list(range(41))

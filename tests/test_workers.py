@@ -4,10 +4,12 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import time
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -15,7 +17,9 @@ import torch
 from safetensors.torch import load_file
 
 import clagent
+from clagent.backends.checks import on_loopback
 from clagent.backends.ray import remote
+from clagent.backends.ray.cluster import _token
 from clagent.config.load import load_config
 from clagent.policy.tree import split_among_workers
 from clagent.rl.learner import LocalLearner
@@ -144,6 +148,12 @@ class TestSharedWorkers:
         assert len(set(here)) == 32
         assert sum(found != expected for found, expected in zip(there, here, strict=True)) <= 1
 
+    def test_sampling_from_the_sharded_model_gives_the_same_replies(self, learner, train):
+        """The second worker has no prompt in the first run, and in the second each takes its own number of passes."""
+        for words in ["es_manager.train.env_groups=1"], [*FREE, "method=isolated"]:
+            sharded = train(SGD, *words, learner, "ray.shard_sampling=true")
+            assert replies(sharded) == replies(train(SGD, *words, learner))
+
     @pytest.mark.parametrize(
         "words",
         [
@@ -219,6 +229,41 @@ def test_a_killed_worker_or_ctrl_c_stops_the_run_and_another_back_end_resumes_it
     done = cli("resume", "run", f"plugins=[{toys}]", f"learner={second}", "ray.workers=1", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert distance(final(clagent.load_run(tmp_path / "run")), final(train("method=troubled", SGD))) < 1e-4
+
+
+NODES = """
+import sys
+from ray.cluster_utils import Cluster
+cluster = Cluster()
+for _ in range(2):
+    cluster.add_node(num_cpus=1, node_ip_address="127.0.0.1", include_dashboard=False, object_store_memory=10**8)
+print("at", cluster.address, flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
+
+
+@contextmanager
+def two_nodes(home):
+    """The address of a cluster that keeps to loopback and reports nothing, as a private Ray does."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", **_token(), **on_loopback()}
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        mock.patch.dict(os.environ, variables),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        subprocess.Popen([sys.executable, "-c", NODES], env=os.environ | {"HOME": str(home)}, **options) as nodes,
+    ):
+        yield next(line.split()[1] for line in nodes.stdout if line.startswith("at "))
+        nodes.communicate(timeout=60)
+
+
+def test_workers_on_two_nodes_start_again_with_smaller_passes_when_one_runs_out_of_memory(train, tmp_path, monkeypatch):
+    """Each node has one CPU, and so room for one worker."""
+    monkeypatch.setenv("TROUBLE_MARK", str(tmp_path / "mark"))
+    with two_nodes(tmp_path) as address, pytest.warns(clagent.ClagentWarning, match="micro_batch_tokens is now 512"):
+        there = train("method=cramped", SGD, "learner=fsdp", f"ray.address={address}", "ray.timeout=180")
+    assert distance(final(there), final(train("method=cramped", SGD))) < 1e-4
 
 
 def test_too_few_devices_is_one_line(blank, small):

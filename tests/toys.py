@@ -144,3 +144,21 @@ class Troubled(METHODS["olora"]):
             Path("pid").write_text(str(os.getpid()))
             Path("pid").rename("waiting")
             time.sleep(300)
+
+
+@register_cl_method("cramped")
+class Cramped(METHODS["olora"]):
+    """O-LoRA, whose second worker runs out of memory once in the second task, and makes the file `mark`."""
+
+    def penalty(self):
+        import torch
+
+        in_second_worker = torch.distributed.is_initialized() and torch.distributed.get_rank() == 1
+        if in_second_worker and self.adapters.names[1:] and not (mark := Path(self.mark)).exists():
+            mark.touch()
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return super().penalty()
+
+    def on_task_start(self, task_idx, task_name, checkpoint_path=None):
+        super().on_task_start(task_idx, task_name, checkpoint_path)
+        self.mark = os.environ["TROUBLE_MARK"]

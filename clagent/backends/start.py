@@ -8,10 +8,10 @@ __all__ = ['start_back_ends']
 # %% ../../nbs/backends/start.ipynb #7ff7e3d4
 from contextlib import ExitStack, closing
 
-from .checks import peak_rank
+from .checks import peak_rank, suits_vllm
 from .vllm import VllmSampler
 from .vllm_engines import InProcess, Server
-from ..config.training import Config
+from ..config.training import Config, Endpoint
 from ..continual.base import BaseCLMethod, step_hooks
 from ..core.records import Sampler
 from ..policy.model import Policy
@@ -24,6 +24,9 @@ def start_back_ends(
 ) -> tuple[LocalLearner, Sampler, ExitStack]:
     "The learner, the sampler, and what ends them."
     sampler: Sampler | None = None
+    if config.sampler == "auto":
+        chosen = "vllm" if suits_vllm(config, method, policy.model.device, free) else "local"
+        config = config.model_copy(update={"sampler": chosen, "endpoint": Endpoint()})
     with ExitStack() as stack:
         if config.sampler == "vllm":
             rank = peak_rank(config, method)
@@ -35,7 +38,7 @@ def start_back_ends(
             megabytes = config.actor_rollout_ref.rollout.kv_cache_mb
             sampler = sampler or LocalSampler(policy, megabytes, config.micro_batch_tokens)
             return LocalLearner(policy, config, step_hooks(method)), sampler, stack.pop_all()
-        from clagent.backends.ray.remote import RemoteLearner, RemoteSampler, start_workers  # FSDP imports slowly
+        from clagent.backends.ray.remote import RemoteLearner, RemoteSampler  # FSDP imports slowly
 
-        learner = RemoteLearner(policy, config, method, stack.enter_context(start_workers(config)))
+        learner = stack.enter_context(closing(RemoteLearner(policy, config, step_hooks(method))))
         return learner, sampler or RemoteSampler(learner), stack.pop_all()

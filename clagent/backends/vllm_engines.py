@@ -150,7 +150,7 @@ class InProcess:
             with redirect_stdout(sys.__stdout__):  # vLLM wants its file descriptor, which a notebook's may lack
                 self._llm = self._vllm.LLM(**options)
         except (ValueError, RuntimeError) as error:
-            raise InputError(f"vLLM cannot start: {error}") from error
+            raise InputError(f"vLLM cannot start (sampler=local does without it): {error}") from error
         self.context_length: int = self._llm.llm_engine.model_config.max_model_len
         torch.set_num_threads(threads)
 

@@ -128,7 +128,7 @@ def _sweep(args: argparse.Namespace) -> None:
         lines = (f"{name}: {shlex.join([preset, *overrides])}" for name, overrides in listed.items())
         print(json.dumps(listed) if args.json else printable("\n".join(lines)))
         return
-    done = sweep(preset, words, args.out)
+    done = sweep(preset, words, args.out, args.slurm or ())
     finished = any(Run(folder).finished for folder in done.runs)
     report = write_report([done.folder], done.folder / "report") if finished else None
     if args.json:
@@ -263,6 +263,7 @@ def _parser() -> argparse.ArgumentParser:
     sweep = command(_sweep, "do one run for each combination of settings, then a report")
     sweep.add_argument("words", nargs="*", metavar="PRESET | FILE.yaml | key=a,b")
     sweep.add_argument("--out", metavar="DIR", help="the folder of the runs and the report")
+    sweep.add_argument("--slurm", action="append", metavar="OPTION", help="run as jobs, with this option of sbatch")
     sweep.add_argument("--dry-run", action="store_true", help="check and list the runs")
     doctor = command(_doctor, "check this host's device and back ends against the CPU")
     doctor.add_argument("words", nargs="*", metavar="key=value", help="by default a random model, with no network")

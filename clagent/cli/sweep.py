@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice, product
 from pathlib import Path
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Quote, QuotedString, RangeSweep
@@ -25,6 +26,7 @@ from hydra.errors import HydraException
 
 from ..api.run import new_job
 from .notebook import SWEEP_PID, stop_requests
+from .slurm import Command, run_jobs, sbatch_options, slurm_executor
 from ..config.redaction import redact
 from ..core.errors import InputError, RunError, printable
 from ..runs.folder import RunFolder, check_free, create_run
@@ -128,19 +130,32 @@ def _say(text: str) -> None:
     sys.stderr.flush()
 
 
+def _command(folder: Path, job: RunKind, shared_gpus: bool) -> Command:
+    "What takes `job` to its end in `folder`, which is made if need be."
+    if not (folder / "results.json").exists():
+        system = job.config.system.model_copy(update={"CUDA_VISIBLE_DEVICES": None} if shared_gpus else {})
+        job.config = job.config.model_copy(update={"system": system})
+        create_run(job, folder)
+    plugins = ",".join(QuotedString(path, Quote.single).with_quotes() for path in job.config.plugins)
+    words = ["resume", str(folder), f"plugins=[{plugins}]", *(["trust=true"] if job.config.trust else [])]
+    return Command([sys.executable, "-P", "-m", "clagent", *words], approval(job.config))
+
+
+def _ended(folder: Path, reason: str | None) -> dict[str, str]:
+    "Say so. If there is a `reason` for a failure, return it by the run's name, or better the run's own error."
+    _say(f"[{folder.name}] {'Failed' if reason else 'Finished'}.")
+    error = Run(folder).results["error"]
+    return {folder.name: error["message"] if error else reason} if reason else {}
+
+# %% ../../nbs/cli/sweep.ipynb #6ccc1d78
 class _Process:
     def __init__(self, folder: Path, job: RunKind, gpu: str | None) -> None:
-        if not (folder / "results.json").exists():
-            system = job.config.system.model_copy(update={"CUDA_VISIBLE_DEVICES": None} if gpu else {})
-            job.config = job.config.model_copy(update={"system": system})
-            create_run(job, folder)
-        words = ["trust=true"] if job.config.trust else []
-        plugins = ",".join(QuotedString(path, Quote.single).with_quotes() for path in job.config.plugins)
+        command = _command(folder, job, bool(gpu))
         self.folder = folder
         self.stopped = False
-        variables = approval(job.config) | {SWEEP_PID: str(os.getpid())}
+        variables = command.variables | {SWEEP_PID: str(os.getpid())}
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "clagent", "resume", str(folder), f"plugins=[{plugins}]", *words],
+            command.words,
             env=os.environ | variables | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -165,10 +180,9 @@ class _Process:
         "Wait for the end, and give the reason if it was not a success."
         status = self.process.wait()
         self._output_thread.join(5)
-        error = Run(self.folder).results["error"]
-        return None if status == 0 else error["message"] if error else f"Its process ended with status {status}."
+        return f"Its process ended with status {status}." if status else None
 
-# %% ../../nbs/cli/sweep.ipynb #6ccc1d78
+# %% ../../nbs/cli/sweep.ipynb #d7060fd6
 def _run_all(waiting: dict[Path, RunKind], gpus: Sequence[str | None]) -> dict[str, str]:
     "Keep every one of `gpus` busy until nothing is waiting. Returns why each failed run failed."
     children = dict[str | None, _Process]()
@@ -180,9 +194,7 @@ def _run_all(waiting: dict[Path, RunKind], gpus: Sequence[str | None]) -> dict[s
                 for gpu in gpus:
                     if gpu in children and children[gpu].process.poll() is not None:
                         child = children.pop(gpu)
-                        if reason := child.failure():
-                            failures[child.folder.name] = reason
-                        _say(f"[{child.folder.name}] {'Failed' if reason else 'Finished'}.")
+                        failures |= _ended(child.folder, child.failure())
                     if gpu not in children and waiting and not stops:
                         folder = next(iter(waiting))
                         children[gpu] = _Process(folder, waiting.pop(folder), gpu)
@@ -198,6 +210,15 @@ def _run_all(waiting: dict[Path, RunKind], gpus: Sequence[str | None]) -> dict[s
         raise RunError("Interrupted. The same command continues the sweep.")
     return failures
 
+
+def _run_on_slurm(waiting: dict[Path, RunKind], executor: Any) -> dict[str, str]:
+    commands = {folder: _command(folder, job, shared_gpus=True) for folder, job in waiting.items()}
+    failures = dict[str, str]()
+    _say(f"Waiting for Slurm. The jobs' output goes to {executor.folder}")
+    for folder, reason in run_jobs(executor, commands):
+        failures |= _ended(folder, reason)
+    return failures
+
 # %% ../../nbs/cli/sweep.ipynb #3db3298b
 @dataclass(frozen=True)
 class Sweep:
@@ -206,14 +227,15 @@ class Sweep:
     failures: dict[str, str]  # the reason, by the name of the run's folder
 
 
-def sweep(preset: str, words: Sequence[str], out: str | Path | None = None) -> Sweep:
-    "Take each combination of `words` as far as it will go."
+def sweep(preset: str, words: Sequence[str], out: str | Path | None = None, slurm: Sequence[str] = ()) -> Sweep:
+    "Take each combination of `words` as far as it will go: here, or with options for `slurm`, in its jobs."
     jobs = _jobs(preset, words)
     digest = hashlib.sha256("".join(sorted(identity(job.config) for _, job in jobs)).encode()).hexdigest()[:8]
     first = jobs[0][1].config
     home = Path(out or Path(first.system.runs_dir, f"sweep_{Path(preset).stem}_{digest}")).expanduser().absolute()
     if os.path.exists(home / "results.json"):
         raise InputError(f"{home} holds a single run. Name another folder with --out.")
+    executor = slurm_executor(home / "slurm", sbatch_options(slurm)) if slurm else None
     try:
         home.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -224,6 +246,8 @@ def sweep(preset: str, words: Sequence[str], out: str | Path | None = None) -> S
         finished = {folder for folder in begun if Run(folder).finished}
         _say(f"Sweep folder: {home}\nRuns: {len(places)}, of which {len(finished)} finished earlier")
         waiting = {folder: job for folder, job in places.items() if folder not in finished}
+        if executor and waiting:
+            return Sweep(home, list(places), _run_on_slurm(waiting, executor))
         pinned = any(Run(f).config.system.CUDA_VISIBLE_DEVICES for f in waiting if (f / "results.json").exists())
         gpus = [] if pinned else free_gpus(first)  # a run that names its own GPUs cannot be given one
         return Sweep(home, list(places), _run_all(waiting, [*gpus] or [None]))

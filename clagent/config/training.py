@@ -349,6 +349,8 @@ class Ray(Settings):
     "What the workers compute on. `auto` follows `system.device`, and takes GPUs if that is `auto` and Ray has any."
     workers: Annotated[int, Field(ge=1, le=4096, strict=True)] | None = None
     "Processes that share each update. By default one for each GPU, or two on CPUs."
+    shard_sampling: bool | None = None
+    "Sample from the sharded model, which is slow, and not from a whole copy. By default, if a GPU lacks room for that."
     timeout: Positive = 1800
     "Seconds to wait for the workers to start, or to finish one rollout turn or update."
 

@@ -29,6 +29,7 @@ from ..runs.checkpoint_paths import find_checkpoint
 from ..runs.inputs import current_inputs
 from ..runs.results import FORMAT, read_record
 from ..runs.run import Run, differing_keys, result_settings
+from ..runs.shared_adapters import copy_checkpoint
 from ..runs.trust import sign_config
 from ..stream.load import overridden, reopened
 
@@ -133,7 +134,7 @@ class AgentFolder(Run):
         self.folder.chmod(0o700)
         versions.mkdir()
         if source := config.continual_learning.resume_checkpoint:
-            shutil.copytree(source, self.checkpoint(0))
+            copy_checkpoint(Path(source), self.checkpoint(0))
 
     def finish(self, config: Config) -> None:
         inputs = current_inputs(config)

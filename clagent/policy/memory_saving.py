@@ -36,8 +36,9 @@ class TokenBudget:
         while True:
             try:
                 return attempt(self.tokens)
-            except RuntimeError as error:
-                if not (isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)):
+            except (RuntimeError, MemoryError) as error:
+                on_mps = "MPS backend out of memory" in str(error)
+                if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or on_mps):
                     raise
                 if self.tokens < 32:
                     advice = "Use a smaller model, a shorter context, or a smaller kv_cache_mb or share for vLLM."

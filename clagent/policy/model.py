@@ -8,7 +8,7 @@ __all__ = ['chat_of', 'Policy', 'load_tokenizer', 'load_model', 'load_policy']
 # %% ../../nbs/policy/model.ipynb #ab503e31
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -24,6 +24,7 @@ from ..core.optional import downloaded, no_progress_bar
 from .adapters import Adapters
 from .attention import TREE_ATTENTION, padded_states, tree_states
 from .chat import Chat
+from .device_memory import has_room
 from .frozen_trunk import Trunk
 from .head import logits
 from .kv_cache import TreeCache
@@ -174,8 +175,8 @@ def load_tokenizer(config: Config) -> Any:
     return tokenizer
 
 # %% ../../nbs/policy/model.ipynb #d3dce799
-def load_model(config: Config) -> tuple[Any, Any]:
-    "The model on its device, and its tokenizer."
+def load_model(config: Config, moved: bool = True) -> tuple[Any, Any]:
+    "The model, which is on its device if it is to be `moved` there, and its tokenizer."
     if config.system.threads:
         torch.set_num_threads(config.system.threads)
     source = os.path.expanduser(config.model_path)
@@ -188,12 +189,16 @@ def load_model(config: Config) -> tuple[Any, Any]:
     tokenizer = load_tokenizer(config)
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
         raise InputError(f"The tokenizer has {len(tokenizer):,} tokens, more than {source} has embeddings.")
-    return model.to(device), tokenizer
+    makes_way = config.learner != "local" and config.system.device == "auto" and not has_room(device, model)
+    return model.to(device) if moved and not makes_way else model, tokenizer
 
 
-def load_policy(config: Config) -> Policy:
-    "The policy that `config` describes, before any training."
-    policy = Policy(*load_model(config), config.lora, config.seed)
+def load_policy(config: Config, shard: Callable[[Policy, torch.device], None] | None = None) -> Policy:
+    "The policy that `config` describes, before any training. It can be given to `shard` while it is still on the CPU."
+    policy = Policy(*load_model(config, moved=not shard), config.lora, config.seed)
+    device = _device(config.system) if shard else policy.model.device
+    use_onednn(policy.model, config.system.onednn, device)
+    if shard:
+        shard(policy, device)
     checkpoint_blocks(policy.model, config.system.gradient_checkpointing)
-    use_onednn(policy.model, config.system.onednn)
     return policy

@@ -84,10 +84,10 @@ def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cpu" and dtype == torch.float32 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-def use_onednn(model: nn.Module, wanted: bool | None = None) -> None:
+def use_onednn(model: nn.Module, wanted: bool | None = None, device: torch.device | None = None) -> None:
     "Send the linear layers of `model` through oneDNN if that is `wanted`. With None, it is on CPUs with AVX-512."
     weight = next(model.parameters())
-    possible = has_onednn(weight.device, weight.dtype)
+    possible = has_onednn(device or weight.device, weight.dtype)
     if wanted and not possible:
         raise InputError("system.onednn needs float32 on a CPU, and a build of PyTorch with oneDNN.")
     for cache in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":  # bfloat16 goes through oneDNN in any case

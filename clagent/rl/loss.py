@@ -41,7 +41,7 @@ def _concat(arrays: Sequence[Floats | Sequence[float] | None], like: Tensor) -> 
 
 def is_inexact(config: Config, policy: Policy) -> bool:
     "Whether the sampler's log-probabilities may differ from the learner's by more than float32's rounding."
-    return config.sampler != "local" or policy.model.dtype != torch.float32
+    return config.sampler == "vllm" or policy.model.dtype != torch.float32
 
 
 def ppo_loss(

@@ -21,7 +21,6 @@ from ..core.records import ActionTrie, Conversation, Episode, Request, Sample, T
 from ..core.seeds import derive_seed
 from ..envs.task import Task
 from ..memory.base import Memory
-from ..policy.model import Policy
 from ..policy.replies import THINK_END, close_thought, concat_samples, spell_choice
 from .advantages import TrainingExample
 from .demonstrations import Demonstration, Source, Transcript, open_source
@@ -185,7 +184,7 @@ def imitate(
 
 # %% ../../nbs/rl/sft.ipynb #db747aba
 def warm_start(
-    player: ModelPlayer, policy: Policy, tasks: Sequence[Task], memory: Memory, held_out: Container[str] = ()
+    player: ModelPlayer, learner: LocalLearner, tasks: Sequence[Task], memory: Memory, held_out: Container[str] = ()
 ) -> dict[str, float]:
     """Train the current adapter on demonstrations of the `tasks` in rotation, and return the metrics.
 
@@ -194,7 +193,7 @@ def warm_start(
     warm = config.warm_start
     sft = Sft(env_groups=warm.env_groups, lr=warm.lr)
     sources = [open_source(warm.source, task) for task in tasks]
-    learner = LocalLearner(policy, config)
+    hooks, learner.hooks = learner.hooks, None
     phase = Phase("sft", range(warm.steps))
     losses = []
     count = 0
@@ -205,4 +204,6 @@ def warm_start(
         losses.append(imitate(learner, examples, sft, lr, seed).get("sft/loss", 0.0))
         memory.update(without_held_out(episodes, held_out))
         count += len(episodes)
+    learner.hooks = hooks
+    learner.start_task(new_objective=True)
     return {"warm_start/first_loss": losses[0], "warm_start/last_loss": losses[-1], "warm_start/episodes": count}

@@ -20,6 +20,7 @@ import torch
 
 from ..config.training import Trainer
 from ..core.seeds import derive_seed
+from .checkpoint import shrink_checkpoint
 from .checkpoint_paths import checkpoints
 from .folder import RunFolder
 from .signals import GRACE_SECONDS, deferred
@@ -101,5 +102,7 @@ class TrainingLoop:
         for step, folder in checkpoints(self.run).items():
             if step != self.step and step not in self.kept:
                 shutil.rmtree(folder)
+            elif step < self.step and self.step in self.kept:
+                shrink_checkpoint(folder)
         self._due = self._due if in_passing else time.monotonic()
         self._saving_seconds = time.monotonic() - start

@@ -53,8 +53,7 @@ def _resolved(value: str) -> str:
 def _reach(config: Config) -> dict[str, str]:
     "The hosts, files and programs that `config` would use, by key."
     unused = ["model_path", "tokenizer_path"]
-    if config.sampler == "local":
-        unused += ["endpoint", "vllm"]
+    unused += {"local": ["endpoint", "vllm"], "auto": ["endpoint"]}.get(config.sampler, [])
     if config.learner == "local":
         unused.append("ray")
     reach = {}

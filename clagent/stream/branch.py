@@ -24,6 +24,7 @@ from ..runs.inputs import Inputs, pinned, recorded_inputs, versions
 from ..runs.kinds import Results
 from ..runs.results import read_record, report_damage
 from ..runs.run import differing_keys, result_settings
+from ..runs.shared_adapters import copy_checkpoint
 from .inherit import inherit_tests
 from .plan import Plan
 
@@ -137,7 +138,7 @@ def branch(run: RunFolder, initial: Results, plan: Plan) -> None:
         shutil.rmtree(partial)
     for saved, path in checkpoints(source).items():
         if saved <= step:
-            shutil.copytree(path, partial / path.name)
+            copy_checkpoint(path, partial / path.name)
     inherit_tests(run, plan, partial, step)
     if (run.folder / "checkpoints").exists():
         (run.folder / "checkpoints").rmdir()

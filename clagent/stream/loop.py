@@ -172,7 +172,7 @@ class StreamTrainer:
         if config.warm_start.steps and isinstance(self.agent, Agent):
             tasks = [self.plan.tasks[tag] for tag in config.warm_start.tasks or [self._tag]]
             player = self.agent.player(config.actor_rollout_ref.rollout)
-            row = warm_start(player, self.agent.learner.policy, tasks, self.agent.memory, self.plan.held_out)
+            row = warm_start(player, self.agent.learner, tasks, self.agent.memory, self.plan.held_out)
         self.loop.log(row | self._evaluate(validate=config.trainer.val_before_train, test=True))
         if row or adapter:
             self.loop.save()

@@ -67,12 +67,13 @@ def _unused(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "online", "outside `clagent.open_agent` and `clagent serve`"
     if not plan.method.trains:
         yield from ((key, f"with method={method.name}") for key in ("algorithm", "actor_rollout_ref.actor"))
-    unused = [] if config.sampler == "vllm" else ["vllm"]
-    if config.sampler != "vllm" and config.system.dtype == "float32":
+    unused = [] if config.sampler in ("vllm", "auto") else ["vllm"]
+    if unused and config.system.dtype == "float32":
         unused.append("actor_rollout_ref.actor.importance_cap")
-    unused += {"local": ["endpoint"], "openai": ["lora", "warm_start", "tokenizer_path", "chat_template"]}.get(
-        config.sampler, []
-    )
+    if config.sampler != "vllm":
+        unused += (
+            ["lora", "warm_start", "tokenizer_path", "chat_template"] if config.sampler == "openai" else ["endpoint"]
+        )
     yield from ((key, f"with sampler={config.sampler}") for key in unused)
     if config.endpoint.url:
         yield from ((f"vllm.{key}", "on a server") for key in ("gpu_memory_utilization", "enforce_eager"))

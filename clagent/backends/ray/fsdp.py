@@ -66,7 +66,8 @@ class RayTrainGroup(WorkerGroup):
         if self._fitted.done():
             error = self._fitted.exception() or RunError("Ray Train has ended its workers.")
             causes = list(getattr(error, "worker_failures", {}).values()) or [error]
-            raise failure(next((cause for cause in causes if isinstance(cause, RunError)), causes[0])) from error
+            failures = [failure(cause) for cause in causes]  # the workers that waited for the first fail too
+            raise min(failures, key=lambda each: str(each).startswith("A worker failed")) from error
 
     def close(self) -> None:
         self._send(None)

@@ -10,8 +10,9 @@ import os
 import sys
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from typing import Any
 
 from .cluster import Cluster, cluster_for
 from .fsdp import RayTrainGroup
@@ -19,12 +20,14 @@ from .serialise import dump_method, load_method
 from .worker import on_cpu, rng_states
 from .worker_group import WorkerGroup
 from ...config.training import Config
-from ...continual.base import BaseCLMethod, step_hooks
+from ...core.errors import RunError
 from ...core.records import Request, Sample
+from ...policy.memory_saving import TokenBudget
 from ...policy.model import Policy
 from ...policy.model_files import with_absolute_paths
 from ...rl.advantages import Floats, TrainingExample
 from ...rl.learner import LocalLearner, State
+from ...rl.optimiser import StepHooks
 
 # %% ../../../nbs/backends/ray/remote.ipynb #7c7f1ce0
 def _for_workers(config: Config, cluster: Cluster) -> Config:
@@ -49,57 +52,68 @@ def start_workers(config: Config) -> Iterator[WorkerGroup]:
 
 # %% ../../../nbs/backends/ray/remote.ipynb #aabd6b99
 class RemoteLearner(LocalLearner):
-    "Has `group` take the updates of `policy`, with the step hooks of `method`."
+    "Has workers take the updates of `policy`. It has to be closed."
 
-    def __init__(self, policy: Policy, config: Config, method: BaseCLMethod, group: WorkerGroup) -> None:
-        super().__init__(policy, config)
-        self.method = method
-        self.group = group
-        group.call("build", _for_workers(config, group.cluster))
-        self._newer = "here"  # or "there", or "": which side has the later optimiser
-        self._sent = -1  # the version of the adapters that the workers have
+    def __init__(self, policy: Policy, config: Config, hooks: StepHooks | None) -> None:
+        super().__init__(policy, config, hooks)
+        self._workers = ExitStack()
+        self._worker_budget = TokenBudget(self._start(config.micro_batch_tokens))
 
-    def push(self) -> None:
-        "Send the workers whatever is newer here."
+    def _start(self, tokens: int | None) -> int:
+        "Start new workers, and return the tokens in their passes."
+        self.close()
+        with ExitStack() as stack:
+            self._group = group = stack.enter_context(start_workers(self.config))
+            try:
+                budgets, rooms = zip(*group.call("build", _for_workers(self.config, group.cluster)), strict=True)
+            except MemoryError as error:
+                raise RunError(f"The model does not fit {group.cluster.workers} workers: {error}") from error
+            self._tokens: int = tokens or min(budgets)
+            wanted = self.config.ray.shard_sampling
+            group.call("configure", self._tokens, not all(rooms) if wanted is None else wanted)
+            self._workers = stack.pop_all()
+        self._newer_here = True  # whether the workers lack the optimiser
+        self._sent = -1  # the version of the adapters that they have
+        return self._tokens
+
+    def call(self, name: str, *arguments: Any) -> list[Any]:
+        "What this method of each worker returns, once they have whatever is newer here."
         adapters = self.policy.adapters
-        if self._newer == "here":
-            self.group.call("load", adapters.layout(), on_cpu(super().state()))
-            self._newer = ""
-        elif self._sent != adapters.version:
-            self.group.call("load", adapters.layout(), on_cpu({"actor/stack": adapters.weights()}))
-        self._sent = adapters.version
 
-    def _pull(self) -> None:
-        if self._newer == "there":
-            self.load_optimisers(self.group.call("optimisers")[0])
-            self._newer = ""
+        def attempt(tokens: int) -> list[Any]:
+            if tokens != self._tokens:
+                self._start(tokens)
+            if self._newer_here or self._sent != adapters.version:
+                state = self.state() if self._newer_here else {"actor/stack": adapters.weights()}
+                self._group.call("load", adapters.layout(), on_cpu(state))
+            self._newer_here = False
+            self._sent = adapters.version
+            return self._group.call(name, *arguments)
 
-    def state(self) -> State:
-        self._pull()
-        return super().state()
+        return self._worker_budget.retry_on_oom(attempt)
 
     def load(self, parts: State) -> None:
         super().load(parts)
-        self._newer = "here"
+        self._newer_here = True
 
     def start_task(self, new_objective: bool = False) -> None:
-        self._pull()
         super().start_task(new_objective)
-        self._newer = "here"
+        self._newer_here = True
 
     def values(self, samples: Sequence[Sample]) -> list[Floats]:
-        self.push()
-        return list(self.group.call("values", samples)[0]) if self.critic else []
+        return list(self.call("values", samples)[0]) if self.critic else []
 
     def optimise(self, batches: list[list[TrainingExample]], lr: float) -> dict[str, float]:
-        self.push()
-        pickled = dump_method(step_hooks(self.method), self.policy)
-        metrics, weights, held = self.group.call("update", batches, lr, pickled, rng_states())[0]
-        self.policy.adapters.assign(weights["actor/stack"])
-        vars(self.method).update(load_method(held, self.policy))
-        self._newer = "there"
+        metrics, changed, held = self.call("update", batches, lr, dump_method(self.hooks, self.policy), rng_states())[0]
+        self.policy.adapters.assign(changed["actor/stack"])
+        self.load_optimisers(changed)
+        if self.hooks:
+            vars(self.hooks).update(load_method(held, self.policy))
         self._sent = self.policy.adapters.version
         return dict(metrics)
+
+    def close(self) -> None:
+        self._workers.close()
 
 # %% ../../../nbs/backends/ray/remote.ipynb #02d6ad7f
 class RemoteSampler:
@@ -111,8 +125,7 @@ class RemoteSampler:
         self._clear_cache = True
 
     def sample(self, requests: Sequence[Request]) -> list[Sample]:
-        self._learner.push()
         adapters = self._learner.policy.adapters
-        found = ChainMap(*self._learner.group.call("sample", requests, adapters.running, self._clear_cache))
+        found = ChainMap(*self._learner.call("sample", requests, adapters.running, self._clear_cache))
         self._clear_cache = False
         return [replace(found[index], version=adapters.version) for index in range(len(requests))]

@@ -79,7 +79,7 @@ class VerlLearner(ShardedLearner):
         if policy.model.device.type == "cpu":
             set_platform(_Cpu())
         self._engine = _Engine(self, config.model_path)
-        super().__init__(policy, config, self._engine.device_mesh)
+        super().__init__(policy, config)
         self._engine.module = policy.model.base_model
 
     def train_mini_batch(self, examples: list[TrainingExample]) -> dict[str, float]:
@@ -98,7 +98,7 @@ class VerlLearner(ShardedLearner):
             return value, {}
 
         sequences = [input_tokens(example.sample) for example in examples]
-        self._engine.train_batch(_batch(sequences, self.rank, self.count, self.config.micro_batch_tokens), loss)
+        self._engine.train_batch(_batch(sequences, self.rank, self.count, self.budget.tokens), loss)
         return self._metrics
 
     def finish_step(self) -> float:

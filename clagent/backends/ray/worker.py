@@ -10,6 +10,7 @@ import random
 import socket
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -18,9 +19,11 @@ import torch
 from torch import Tensor, distributed
 
 from .serialise import PickledMethod, dump_method, load_method
-from .sharded import ShardedLearner
+from .sharded import ShardedLearner, in_lockstep, shard
 from ...config.training import Config
 from ...core.records import Request, Sample
+from ...policy.device_memory import has_room
+from ...policy.memory_saving import TokenBudget
 from ...policy.model import Policy, load_policy
 from ...policy.sampler import LocalSampler
 from ...policy.tree import split_among_workers
@@ -43,6 +46,11 @@ def on_cpu(state: State) -> State:
     return {name: {key: tensor.detach().cpu() for key, tensor in part.items()} for name, part in state.items()}
 
 # %% ../../../nbs/backends/ray/worker.ipynb #318fd727
+class _NoRetry(TokenBudget):
+    def retry_on_oom(self, attempt: Callable[[int], Any]) -> Any:
+        return attempt(self.tokens)
+
+# %% ../../../nbs/backends/ray/worker.ipynb #c24f6b0d
 class TrainWorker:
     "The worker `rank`, at the address `host`. It is told to `listen`, `join` and `build` before anything else."
 
@@ -66,11 +74,18 @@ class TrainWorker:
         backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
         distributed.init_process_group(backend, store=store, rank=self.rank, world_size=count, timeout=timeout)
 
-    def build(self, config: Config) -> None:
+    def build(self, config: Config) -> tuple[int, bool]:
+        "The tokens in a pass that this worker has room for, and whether it has room for a whole model."
         self._sampler: LocalSampler | None = None
         self._copied = -1  # the version of the adapters that the sampler has
-        self.learner = self._make_learner(load_policy(config), config)
-        self.adapters = self.learner.policy.adapters
+        policy = load_policy(config, shard if distributed.is_initialized() else None)
+        self.learner = self._make_learner(policy, config)
+        self.adapters = policy.adapters
+        return self.learner.budget.tokens, has_room(policy.model.device, policy.model)
+
+    def configure(self, tokens: int, shard_sampling: bool) -> None:
+        self.learner.budget.tokens = tokens
+        self._shard_sampling = shard_sampling
 
     def load(self, layout: Mapping[str, Any], state: State) -> None:
         "Take on the adapters in `state`, and any optimiser. This is how a worker switches to a new task."
@@ -80,19 +95,13 @@ class TrainWorker:
         else:
             self.adapters.assign(state["actor/stack"])
 
-    def optimisers(self) -> State:
-        "The state that the run's process does not get back with each update."
-        parts = self.learner.state().items()
-        kept = {name: part for name, part in parts if name not in ("actor/stack", "actor/reference")}
-        return {} if self.rank else on_cpu(kept)
-
     def values(self, samples: Sequence[Sample]) -> list[Floats]:
         return self.learner.values(samples)
 
     def update(
         self, batches: list[list[TrainingExample]], lr: float, pickled: PickledMethod, rng: tuple[Any, ...]
     ) -> tuple[dict[str, float], State, PickledMethod] | None:
-        "The metrics, the new weights, and what the method holds now."
+        "The metrics, the weights and optimisers that have changed, and what the method holds now."
         policy = self.learner.policy
         if self._sampler:
             self._sampler.cache.free_keys_values()
@@ -102,23 +111,29 @@ class TrainWorker:
         metrics = self.learner.optimise(batches, lr)
         if self.rank:
             return None
-        weights = on_cpu({"actor/stack": self.adapters.trainable()})
-        return metrics, weights, dump_method(vars(method) if method else {}, policy)
+        changed = self.learner.state() | {"actor/stack": self.adapters.trainable(), "actor/reference": {}}
+        return metrics, on_cpu(changed), dump_method(vars(method) if method else {}, policy)
 
     def sample(self, requests: Sequence[Request], running: list[str], clear_cache: bool) -> dict[int, Sample]:
         "This worker's part of the replies from the adapters `running`, by their place among the `requests`."
-        if not self._sampler:
-            config = self.learner.config
-            megabytes = config.actor_rollout_ref.rollout.kv_cache_mb
-            self._sampler = LocalSampler(load_policy(config), megabytes, config.micro_batch_tokens)
-        copy = self._sampler.policy.adapters
-        if self._copied != self.adapters.version:
-            copy.restore_layout(self.adapters.layout())
-            copy.assign(self.adapters.weights())
+        sampler = self._sampler = self._sampler or self._new_sampler()
+        adapters = sampler.policy.adapters
+        if not self._shard_sampling and self._copied != self.adapters.version:
+            adapters.restore_layout(self.adapters.layout())
+            adapters.assign(self.adapters.weights())
             self._copied = self.adapters.version
-        if copy.running != running:
-            copy.set_running(running)
+        if not self._shard_sampling and adapters.running != running:
+            adapters.set_running(running)
         if clear_cache:
-            self._sampler.clear_cache()
+            sampler.clear_cache()
         indices = split_among_workers([request.prompt for request in requests], self.learner.count)[self.rank]
-        return dict(zip(indices, self._sampler.sample([requests[index] for index in indices]), strict=True))
+        with adapters.only(running), in_lockstep(sampler.policy) if self._shard_sampling else nullcontext():
+            return dict(zip(indices, sampler.sample([requests[index] for index in indices]), strict=True))
+
+    def _new_sampler(self) -> LocalSampler:
+        config, tokens = self.learner.config, self.learner.budget.tokens
+        policy = self.learner.policy if self._shard_sampling else load_policy(config)
+        sampler = LocalSampler(policy, config.actor_rollout_ref.rollout.kv_cache_mb, tokens)
+        if self._shard_sampling:
+            sampler.cache.budget = _NoRetry(tokens)
+        return sampler

@@ -21,9 +21,10 @@ def failure(error: BaseException) -> Exception:
     if isinstance(cause, InputError | RunError):
         return (InputError if isinstance(cause, InputError) else RunError)(str(cause))
     kind = type(cause).__name__
-    advice = "Lower micro_batch_tokens, and resume." if "OutOfMemory" in kind else "The run can be resumed."
     first = str(cause).strip().partition("\n")[0]
-    return RunError(f"A worker failed ({kind}: {first}). {advice}")
+    if "OutOfMemory" in kind:
+        return MemoryError(first)
+    return RunError(f"A worker failed ({kind}: {first}). The run can be resumed.")
 
 # %% ../../../nbs/backends/ray/worker_group.ipynb #3153790a
 def in_background(work: Callable[[], Any]) -> Future[Any]:
