@@ -136,8 +136,8 @@ def test_the_disk_grows_with_the_tasks_and_earlier_checkpoints_still_serve(train
         run = train(*words, f"tasks=[{','.join(['Colours', 'Animals'] * (count // 2))}]")
         return run, sum(path.stat().st_size for path in run.folder.rglob("*.safetensors"))
 
-    (short, small), (long, large) = sized(2), sized(8)
-    assert large < 4.2 * small
+    (short, small), (_, middle), (long, large) = sized(2), sized(4), sized(6)
+    assert large - middle <= middle - small
     earlier = long.folder / "checkpoints/global_step_2"
     assert not (earlier / "actor/adapter_model.safetensors").exists()
     assert clagent.evaluate(earlier)["success"] == clagent.evaluate(short.folder)["success"]

@@ -148,7 +148,8 @@ def test_slurm_gets_its_options_and_a_job_at_its_time_limit_goes_on(blank, small
         while not (metrics.exists() and '"step": 2' in metrics.read_text()):
             assert not jobs[0].done(), jobs[0].stderr()
             time.sleep(0.05)
-        jobs[0]._interrupt()
+        for process in psutil.Process(int(jobs[0].job_id)).children(recursive=True):
+            process.send_signal(signal.SIGUSR2)
         return jobs
 
     def local(logs, options):

@@ -42,6 +42,8 @@ def _named(state: QuestionState, text: str) -> Iterator[str]:
     "The nodes that `text` names."
     words, mentions = state.parts.reader.mentions(text, {})
     things = [each for each in mentions if each.kind == "thing" and each.cost < 1.3]
+    nodes_at = {each[:2] for each in things if not isinstance(each.nodes[0], ox.Literal)}
+    things = [each for each in things if each[:2] not in nodes_at or not isinstance(each.nodes[0], ox.Literal)]
     for thing in things:
         if not any(
             o.start <= thing.start and thing.end <= o.end and o.cost < thing.cost + (o[:2] != thing[:2]) for o in things
@@ -67,21 +69,32 @@ def _looked_up(state: QuestionState, words: str) -> str:
     return "\n".join([*_named(state, words), *lines[:_LISTED]]) or "Nothing has that name."
 
 
+def _query_in(reply: str) -> str:
+    fenced = re.search(r"```(?:sparql)?(.*?)(?:```|$)", reply, re.S | re.I)
+    bare = re.search(r"^(?:PREFIX|SELECT|ASK)\b.*?(?=(?<=[}\d)])\n\n[A-Z][a-z]|\Z)", reply, re.S | re.M)
+    return (fenced[1] if fenced else bare[0] if bare else reply).strip()
+
+
 def _tried(state: QuestionState, query: str) -> str:
-    kg, space = state.parts.kg, _namespace(state.parts.reader.schema)
-    query = f"PREFIX v: <{space}>\n{query}"
+    kg, schema = state.parts.kg, state.parts.reader.schema
+    known = set(re.findall(r"\bv:\w+", " ".join(_schema_lines(schema))))
+    stray = ", ".join(sorted(set(re.findall(r"\bv:\w+", query)) - known))
+    query = f"PREFIX v: <{_namespace(schema)}>\n{query}"
     try:
         table = run_table(state.parts.graph, query, kg.sparql_seconds, kg.sparql_rows)
     except QueryError as error:
         return f"The query failed: {error}\nWrite it again."
-    state.reading = Reading(
-        query, table, notices=["A language model wrote this query. Check that it asks what you did."]
-    )
-    state.execution.queries = [query]
-    state.execution.conclude(table.values)
+    if table.values or not state.execution.values:
+        notice = "A language model wrote this query. Check that it asks what you did."
+        state.reading = Reading(query, table, notices=[notice])
+        state.execution.queries = [query]
+        state.execution.conclude(table.values)
+    if not table.values:
+        cause = f"The schema has no {stray}." if stray else "Check each relation's direction, and the IRIs."
+        return f"It gives nothing. {cause}\nReply with a better query, or DONE."
     return f"It gives {len(table.rows)} rows: {', '.join(table.values[:5])}\nReply DONE, or with a better query."
 
-
+# %% ../../nbs/kg/llm_sparql.ipynb #871e2c3a
 def sparql_writer(complete: Completer) -> QueryStage:
     def query(state: QuestionState) -> str:
         system = "\n".join([_INSTRUCTION, *list(_schema_lines(state.parts.reader.schema))[:_LISTED]])
@@ -90,11 +103,8 @@ def sparql_writer(complete: Completer) -> QueryStage:
             reply = complete(messages, len(state.actions) * _TURNS + turn).text.strip()
             if reply.upper().startswith("DONE") or ("assistant", reply) in messages:
                 break
-            fenced = re.search(r"```(?:sparql)?(.*?)```", reply, re.S | re.I)
             words = reply.removeprefix("LOOKUP")
-            result = (
-                _looked_up(state, words) if words != reply else _tried(state, (fenced[1] if fenced else reply).strip())
-            )
+            result = _looked_up(state, words) if words != reply else _tried(state, _query_in(reply))
             messages += [("assistant", reply), ("user", result)]
         if not state.reading:
             state.notices.append("The model wrote no query that ran.")
