@@ -49,7 +49,8 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'clagent' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    with importlib.import_module("clagent.core.interrupts").whole_imports():
+        return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

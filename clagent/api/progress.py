@@ -26,7 +26,7 @@ class Progress:
     def __init__(self, run: Run, enabled: bool = True) -> None:
         self.run = run
         self._enabled = enabled and "console" in run.config.trainer.logger
-        self._due = 0.0
+        self._due = self._plot_due = 0.0
         self._last = ""
         self._displays: list[Any] = []
 
@@ -41,7 +41,10 @@ class Progress:
         if final and sys.stderr.isatty():
             print(file=sys.stderr)
         self._last = line
-        self._due = start + max(pause, 20 * (time.monotonic() - start))
+        self._due = start + max(pause, 20 * ((shown := time.monotonic()) - start))
+        if self._displays and self.run.rows() and (final or shown > self._plot_due):
+            self._displays[1].update(self.run.plot())
+            self._plot_due = shown + 20 * (time.monotonic() - shown)
 
     def _show(self, line: str) -> None:
         if _in_jupyter():
@@ -49,7 +52,6 @@ class Progress:
 
             self._displays = self._displays or [display(Pretty(""), display_id=True) for _ in range(2)]
             self._displays[0].update(Pretty(line))
-            self._displays[1].update(self.run.plot())
         elif sys.stderr.isatty():
             print(f"\r{line[: shutil.get_terminal_size().columns - 1]}\x1b[K", end="", file=sys.stderr, flush=True)
         else:

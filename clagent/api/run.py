@@ -23,12 +23,21 @@ from ..config.redaction import redact, redacted
 from ..config.schema import validate
 from ..config.training import Config
 from ..core.errors import ClagentWarning, InputError, RunError
+from ..core.interrupts import whole_imports
 from ..files.text import write_text
 from ..policy.model_files import with_absolute_paths
 from ..runs.checkpoint_paths import checkpoints
-from ..runs.folder import RunFolder, check_free, create_run
+from ..runs.folder import RunFolder, check_free, create_run, has_trained
 from ..runs.host import describe_host, select_gpus
-from ..runs.inputs import check_unchanged, current_inputs, file_inputs, is_bound, pinned, recorded_inputs
+from clagent.runs.inputs import (
+    check_registered,
+    check_unchanged,
+    current_inputs,
+    file_inputs,
+    is_bound,
+    pinned,
+    recorded_inputs,
+)
 from ..runs.kinds import RunKind, kind_of
 from ..runs.run import Run, identity, initial_config, load_run
 from ..runs.signals import interruptible
@@ -163,7 +172,9 @@ def prepare(
     preset: str | Path, overrides: Sequence[str], out: str | Path | None, load: _Loader = allowed_config
 ) -> RunFolder:
     "Check a configuration and make its folder. If `out` has begun the very same run, that is the one to go on with."
-    if out and (run := RunFolder(Path(out).expanduser())).folder.joinpath("checkpoints").exists() and checkpoints(run):
+    run = RunFolder(out or ".")
+    begun = out and (run.folder / "results.json").exists()
+    if begun and (has_trained(run) or run.results.get("status") == "running"):  # as one that was killed still says
         config = new_job(preset, overrides, load).config
         if identity(initial_config(run)) == identity(config):
             check_unchanged(recorded_inputs(run), current_inputs(config), "name another folder")
@@ -195,6 +206,7 @@ def apply_resume_overrides(run: RunFolder, layer: Mapping[str, Any]) -> None:
     located = pinned(config, inputs).model_copy(update={"plugins": []})
     check_reach(run, located, layer, resuming=True)
     check_secrets(config)
+    check_registered(inputs, located)
     if is_bound(run):
         check_unchanged(inputs, current_inputs(located), "start a new run")
     if moved:
@@ -208,16 +220,19 @@ def apply_resume_overrides(run: RunFolder, layer: Mapping[str, Any]) -> None:
         write_text(run.folder / "config.yaml", sign_config(config, inputs))
 
 # %% ../../nbs/api/run.ipynb #86f9345c
+@whole_imports()
 def train(preset: str | Path = "quickstart", overrides: Sequence[str] = (), out: str | Path | None = None) -> Run:
     "Run a preset or a YAML file, with `key=value` overrides, in this process."
     return _execute(prepare(preset, overrides, out), progress=True)
 
 
+@whole_imports()
 def extend(folder: str | Path, overrides: Sequence[str] = (), out: str | Path | None = None) -> Run:
     "Go on from a finished run, or from the checkpoint of a stage's end, in a new folder. `tasks` are the new ones."
     return _execute(prepare(folder, overrides, out, extended_config), progress=True)
 
 
+@whole_imports()
 def resume(
     folder: str | Path, plugins: Sequence[str] = (), *, overrides: Sequence[str] = (), progress: bool = True
 ) -> Run:
@@ -227,7 +242,8 @@ def resume(
     """
     run = RunFolder(load_run(folder).folder)
     layer = command_line_layer(overrides)
-    load_plugins(plugins)
+    if not (run.finished and layer.keys() <= {"trust"}):
+        load_plugins(plugins)
     apply_resume_overrides(run, layer)
     # Another stored run that this one opens gets what the caller has allowed, and not what this one says.
     return _execute(run, progress, plugins=list(plugins), trust=layer.get("trust") is True or run.config.trust)

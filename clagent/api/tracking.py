@@ -10,7 +10,6 @@ import json
 import os
 import re
 import secrets
-import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -23,7 +22,7 @@ from pydantic import BaseModel, Field, StrictInt
 
 from ..config.redaction import redacted
 from ..config.training import Config
-from ..core.errors import ClagentWarning, InputError, RunError
+from ..core.errors import InputError, RunError, warn
 from ..core.optional import require
 from ..files.text import read_text, write_text
 from ..runs.results import report_damage, validate_record
@@ -46,7 +45,7 @@ def check_trackers(config: Config) -> None:
             raise InputError(f"WANDB_MODE is {mode[:200]!r}, and has to be online, offline or disabled.")
     elif mode != "disabled" and (mode or os.environ.get("WANDB_PROJECT")):
         notice = "WANDB_MODE and WANDB_PROJECT have no effect without 'trainer.logger=[console,wandb]'."
-        warnings.warn(notice, ClagentWarning, stacklevel=2)
+        warn(notice)
 
 
 def _numbers(row: Mapping[str, Any]) -> dict[str, float]:

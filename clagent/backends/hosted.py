@@ -9,7 +9,6 @@ __all__ = ['HostedCompleter', 'HostedPlayer']
 import re
 import threading
 import time
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,10 +18,10 @@ from .client import Client, NoReply, Refusal
 from .completions import CutOffs, read_completion
 from ..config.redaction import redact
 from ..config.training import Config
-from ..core.errors import ClagentWarning, ContextFull, InputError
+from ..core.errors import ContextFull, InputError, warn
 from ..core.records import Conversation, Message, Sample, TextReply
 from ..core.seeds import derive_seed
-from ..memory.base import Memory, trim_to_fit
+from ..memory.base import Memory, recalled_text, trim_to_fit
 from ..policy.replies import ANSWER_END
 from ..rl.prompting import Prompting
 from ..rl.rollout import Move, RunningEpisode
@@ -83,7 +82,7 @@ class HostedCompleter:
         with _LEAVING_OUT:
             if named[0] not in self.left_out:
                 self.left_out.add(named[0])
-                warnings.warn(f"{self.model} takes no {named[0]}, and uses its own.", ClagentWarning, stacklevel=1)
+                warn(f"{self.model} takes no {named[0]}, and uses its own.")
         return self._ask(request)
 
 # %% ../../nbs/backends/hosted.ipynb #d834215c
@@ -113,7 +112,7 @@ class HostedPlayer:
             self.completer.cut_offs.check(self._cut_off)
             if any(self._cut_off):
                 notice = f"Replies in {batch[0].task.tag} were cut off at response_length. cut_short has their share."
-                warnings.warn(notice, ClagentWarning, stacklevel=1)
+                warn(notice)
         if not any(moves) and not batch[0].episode.turns:
             raise InputError(f"The first prompts of {batch[0].task.tag} and a reply do not fit the server's context.")
         return moves
@@ -150,6 +149,7 @@ class HostedPlayer:
             if not episode.turns:  # with no tokenizer at hand, by the share of the characters
                 bare = next(Memory(self.config).prompts(conversation))
                 episode.task_tokens = round(answer.prompt_tokens * _length(bare) / _length(messages))
+            episode.note(recalled=recalled_text(messages))
             actions, reply = self._read(running, answer)
             return Move(actions, conversation.message, reply, sample, (answer.prompt_tokens, answer.reply_tokens))
 

@@ -10,7 +10,6 @@ import gc
 import os
 import sys
 import uuid
-import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ import torch
 from .checks import on_loopback
 from .client import Client
 from ..config.training import Config, Endpoint
-from ..core.errors import ClagentWarning, InputError, RunError
+from ..core.errors import InputError, RunError, warn
 from ..core.optional import require
 from ..core.records import Tokens
 
@@ -94,7 +93,7 @@ class Server:
             if self._client.answering:
                 self.use(None)
         except RunError as error:
-            warnings.warn(f"The last adapter is still registered with vLLM. {error}", ClagentWarning, stacklevel=2)
+            warn(f"The last adapter is still registered with vLLM. {error}")
         finally:
             self._client.close()
 

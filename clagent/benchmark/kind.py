@@ -6,7 +6,6 @@
 __all__ = ['describe_totals', 'BenchmarkRun']
 
 # %% ../../nbs/benchmark/kind.ipynb #16fbe244
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -17,7 +16,7 @@ from .base import Item, load_items, spec_of
 from .judge import check_judge
 from ..config.agents import Benchmark
 from ..config.training import Config
-from ..core.errors import ClagentWarning, InputError
+from ..core.errors import InputError, warn
 from ..core.optional import check_installed
 from ..memory.base import MEMORIES, stores_episodes
 from ..runs.checkpoint_paths import find_checkpoint
@@ -46,10 +45,10 @@ def _check(config: Config) -> dict[str, Any]:
     spec = spec_of(settings)
     if stores_episodes(MEMORIES[config.memory]) and not (settings.checkpoint or items[0].record):
         notice = f"memory={config.memory} stays empty on {settings.name}. benchmark.checkpoint brings a trained one."
-        warnings.warn(notice, ClagentWarning, stacklevel=2)
+        warn(notice)
     if spec.needs_judge and not settings.judge_model:
         notice = f"With no benchmark.judge_model, only exact answers count, which is stricter than {settings.name} is."
-        warnings.warn(notice, ClagentWarning, stacklevel=2)
+        warn(notice)
     marked_by = f"judged by {settings.judge_model}" if settings.judge_model and spec.judged else "marked by rule"
     return {"benchmark": settings.name, "questions": len(items), "repeats": settings.repeats, "marked_by": marked_by}
 

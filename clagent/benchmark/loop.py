@@ -19,7 +19,7 @@ from .answer import Answerer, AnswerLog, is_cut_off
 from .base import Item, load_items, spec_of
 from .judge import judge_of
 from .metrics import totals
-from ..core.errors import ClagentWarning, RunError
+from ..core.errors import RunError, warn
 from ..files.journal import Journal
 from ..files.text import write_text
 from ..runs.folder import RunFolder
@@ -50,7 +50,7 @@ def _finish(run: RunFolder, plan: Plan, items: Sequence[Item], log: AnswerLog, i
     run.record(**initial, **totals(spec, items, marks), causes=causes[:20])
     for key, advice in ("trimmed", "lost turns to fit max_model_len"), ("cut_short", "ended at response_length"):
         if share := run.results.get(key):
-            warnings.warn(f"{share:.0%} of the answers {advice}.", ClagentWarning, stacklevel=1)
+            warn(f"{share:.0%} of the answers {advice}.")
     if plan.config.sampler == "openai":
         CutOffs(fewest=len(records)).check(map(is_cut_off, records))
     if len(causes) == len(records):

@@ -8,7 +8,6 @@ __all__ = ['score_predictions']
 # %% ../../nbs/benchmark/predictions.ipynb #d5a0dd20
 import re
 import unicodedata
-import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -18,7 +17,7 @@ from .encrypted import seal, unseal
 from .judge import UnreadableVerdict, grade, judge_of
 from .metrics import totals
 from ..config.training import Config
-from ..core.errors import ClagentWarning, ContextFull, InputError
+from ..core.errors import ContextFull, InputError, warn
 from ..envs.qa.answers import number
 from ..files.rows import as_text
 from ..files.tables import Table, read_table
@@ -103,9 +102,9 @@ def _replies(path: str, items: Mapping[str, Item], confident: bool) -> tuple[str
         raise InputError(f"{path} has {most} rows for {counts[most]!r}, and {least} for {counts[least]!r}.")
     if strays:
         notice = f"{len(strays)} rows of {path} are for no question, such as {strays[0][:80]!r}."
-        warnings.warn(notice, ClagentWarning, stacklevel=2)
+        warn(notice)
     if not any(reply.strip() for repeats in replies.values() for reply, _ in repeats):
-        warnings.warn(f"Every {column} in {path} is empty.", ClagentWarning, stacklevel=2)
+        warn(f"Every {column} in {path} is empty.")
     return column, replies
 
 # %% ../../nbs/benchmark/predictions.ipynb #90cf9612
@@ -123,7 +122,7 @@ def score_predictions(config: Config, path: str) -> dict[str, Any]:
         try:
             return {"answer": answer} | grade(spec, item, reply, answer, judge) | stated
         except (UnreadableVerdict, ContextFull) as error:
-            warnings.warn(f"Question {item.id}: {error}", ClagentWarning, stacklevel=1)
+            warn(f"Question {item.id}: {error}")
             return {"error": str(error)} | stated
 
     with judge_of(config) as judge, ThreadPoolExecutor(config.benchmark.concurrency) as pool:

@@ -8,6 +8,7 @@ __all__ = ['SWEEP_PID', 'stop_requests', 'execute']
 # %% ../../nbs/cli/notebook.ipynb #c3a06a8f
 import logging
 import os
+import re
 import shlex
 import signal
 import sys
@@ -19,6 +20,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import nbformat
 import papermill
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
@@ -37,6 +39,11 @@ from ..runs.trust import approval
 # %% ../../nbs/cli/notebook.ipynb #d5be7e30
 class _Saver:
     def write(self, text: str, path: str) -> None:
+        notebook = nbformat.reads(text, 4)
+        for cell in notebook.cells:
+            if "injected-parameters" in cell.metadata.get("tags", []):  # JupyterLab runs a notebook in its own folder
+                cell.source = re.sub(r"(?m)^folder = .*", 'folder = "."', cell.source)
+        text = nbformat.writes(notebook)
         write_text(Path(path), redact(text).encode(errors="backslashreplace").decode())
 
     def pretty_path(self, path: str) -> str:

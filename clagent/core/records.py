@@ -10,7 +10,7 @@ __all__ = ['Tokens', 'Shift', 'Message', 'ActionTrie', 'Request', 'Sample', 'Sam
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 # %% ../../nbs/core/records.ipynb #ba85cf97
 Tokens = tuple[int, ...]
@@ -33,6 +33,18 @@ class ActionTrie:
         while level := list({id(child): child for node in level for child in node.after.values()}.values()):
             depth += 1
         return depth
+
+    @cached_property
+    def next_actions(self) -> tuple[str, ...]:
+        "Those that the action in progress can still become."
+        found: dict[str, None] = {}
+        waiting = [self]
+        while waiting:
+            if (node := waiting.pop()).action is None:
+                waiting += reversed(node.after.values())
+            else:
+                found[node.action] = None
+        return tuple(found)
 
 
 @dataclass(frozen=True)
@@ -60,6 +72,7 @@ class Sample:
     temperature: float = 1.0
     version: int = 0  # of the adapters that sampled it
     shifts: tuple[Shift, ...] | None = None  # for each token, if any had its logits shifted
+    offered: tuple[tuple[float, ...], ...] = field(default=(), compare=False, repr=False)  # the logprobs of `allowed`
 
     def shift(self, place: int) -> Shift:
         return self.shifts[place] if self.shifts else ()
@@ -108,6 +121,11 @@ class Episode:
     task_tokens: int = 0  # of the first prompt, without anything that a memory added
     metrics: dict[str, float] = field(default_factory=dict)  # the environment's last `info["metrics"]`
     last_observation: str = ""  # what the last turn led to
+    details: dict[int, dict[str, Any]] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    def note(self, **details: Any) -> None:
+        "Keep JSON values for `show_episodes`, with the turn that comes next or else with the end."
+        self.details.setdefault(len(self.turns), {}).update(details)
 
     @property
     def reward(self) -> float:

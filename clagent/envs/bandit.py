@@ -143,3 +143,6 @@ class ConflictBandit(MiniBandit):
 
     def _question(self) -> str:
         return f"{HOUSE_COLOURS[self.config.house]} house: {super()._question()}"
+
+    def _repr_html_(self) -> str:
+        return f"<div>{HOUSE_COLOURS[self.config.house]} house</div>{super()._repr_html_()}"

@@ -80,12 +80,10 @@ def _random_lake(seed: int, size: int, ice: float, budget: int) -> _Lake:
 
 # %% ../../nbs/envs/frozen_lake.ipynb #70b34e75
 _SIDEWAYS = {"Up": ("Left", "Right"), "Down": ("Left", "Right"), "Left": ("Up", "Down"), "Right": ("Up", "Down")}
-_ICE, _HOLE, _GOAL = "#dcf0fa", "#27496d", "#b7e4b0"
-_TILES = {"_": (_ICE, ""), "P": (_ICE, "☺"), "O": (_HOLE, ""), "X": (_HOLE, "💦"), "G": (_GOAL, "⚑"), "√": (_GOAL, "☺")}
 
 
 class _LakeGame(GridGame):
-    _tiles = _TILES
+    _drawing = "lake"
     _slip = 0.0
     _lake: _Lake
     _player: Cell

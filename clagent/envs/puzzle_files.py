@@ -6,11 +6,10 @@
 __all__ = ['MAX_PUZZLES', 'solvable']
 
 # %% ../../nbs/envs/puzzle_files.ipynb #4e6431d3
-import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from ..core.errors import ClagentWarning, InputError
+from ..core.errors import InputError, warn
 
 # %% ../../nbs/envs/puzzle_files.ipynb #1fe4758c
 _R = TypeVar("_R")
@@ -36,5 +35,5 @@ def solvable(
         raise InputError(f"{source} holds no puzzle that has a solution.")
     if dropped := [index for index, puzzle in enumerate(parsed) if puzzle is None]:
         message = f"Left out {len(dropped)} of {len(rows)} puzzles that have no solution, first {where(dropped[0])}."
-        warnings.warn(message, ClagentWarning, stacklevel=2)
+        warn(message)
     return puzzles

@@ -8,7 +8,6 @@ __all__ = ['Task', 'withhold_trained', 'make_tasks', 'reply_mode']
 # %% ../../nbs/envs/task.ipynb #0946fc48
 import math
 import random
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing
 from functools import partial
@@ -16,9 +15,9 @@ from itertools import count, islice
 from typing import Literal, get_args
 
 from ..config.training import AgentProxy, Config, CustomEnv
-from ..core.errors import ClagentWarning, InputError, unknown_name_error
+from ..core.errors import InputError, unknown_name_error, warn
 from ..core.seeds import derive_seed
-from .base import Env, Split
+from .base import Env, Split, first_observation
 from .registry import ENVS, env_factory, is_table
 from .splits import twin_key
 
@@ -65,10 +64,6 @@ def _split_after_moves(
 def _states_budget(env: Env) -> bool:
     return any("max_actions" in vars(owner) for owner in (env, *type(env).__mro__) if owner is not Env)
 
-
-def _warn(message: str) -> None:
-    warnings.warn(message, ClagentWarning, stacklevel=3)
-
 # %% ../../nbs/envs/task.ipynb #2be8677c
 class Task:
     "The environment `tag`, or what `factory` makes, as `custom` and `agent` set it up."
@@ -105,20 +100,20 @@ class Task:
                 lacking = []
             self.held_out = not lacking
             self.size = _listed_size(env)
-            env.reset(seed=0)
+            first_observation(env, 0)
             self.has_choices = bool(env.actions())
             self.converses = env.conversation() is not None
             self.per_turn = 1 if self.converses else per_turn
             actions, turns = self.budget(env)
             if _states_budget(env) and (reach := min(actions, turns * self.per_turn)) < env.max_actions:
-                _warn(f"{tag} may take {env.max_actions} actions to win, and its turn and action limits allow {reach}.")
+                warn(f"{tag} may take {env.max_actions} actions to win, and its turn and action limits allow {reach}.")
         if not seeded:
-            _warn(
+            warn(
                 f"{tag}.reset does not give one problem for one seed, so none can be held out, and its episodes may "
                 "all be alike. Draw the problem from random.Random(seed), and try clagent.check_env."
             )
         elif not self.held_out and not self.asks_questions:
-            _warn(f"{tag} has too few distinct problems to hold any out, so it is tested on its training problems.")
+            warn(f"{tag} has too few distinct problems to hold any out, so it is tested on its training problems.")
 
     def make(self) -> Env:
         "A new environment, whose `split` is this task's."

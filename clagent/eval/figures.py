@@ -56,6 +56,7 @@ def _task_lines(
     for end in results["stage_ends"][:-1]:
         axes.axvline(end + 0.5, color="0.6", linewidth=0.8)
     axes.set(xlabel="step", xlim=(-0.5, results["stage_ends"][-1] + 0.5))
+    axes.locator_params(axis="x", integer=True)
     axes.spines[["top", "right"]].set_visible(False)
 
 
@@ -112,7 +113,7 @@ def run_figure(results: Mapping[str, Any], rows: _Rows) -> Figure:
     heights = [max(4, 2 + 0.3 * tasks), 2.2] if keys else [max(4, 2 + 0.3 * tasks)]
     figure = InlineFigure(figsize=(9 + 0.7 * tasks, sum(heights)), layout="constrained")
     parts = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
-    left, right = parts[0].subplots(1, 2, width_ratios=(6, 1 + 0.6 * tasks))
+    left, right = parts[0].subplots(1, 2, width_ratios=(6, 1 + 0.6 * max(tasks, 2)))
     _curves(left, results, rows)
     _table(right, results)
     for place, key in enumerate(keys, 1):

@@ -7,7 +7,6 @@ __all__ = ['attach_stage', 'from_checkpoint', 'load_graph_agent', 'evaluate_grap
 
 # %% ../../nbs/kg/load.ipynb #330bc58a
 import sys
-import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -17,7 +16,8 @@ from typing import Any, cast
 from ..config.load import load_config
 from ..config.overrides import command_line_layer
 from ..config.training import Config
-from ..core.errors import ClagentWarning, InputError, printable
+from ..core.errors import InputError, printable, warn
+from ..core.interrupts import whole_imports
 from ..core.records import Conversation
 from .agent import GraphAgent
 from .curriculum import split_questions
@@ -85,6 +85,7 @@ def _untrained(graph: str, overrides: Sequence[str], memory: str | Path | None) 
     return agent
 
 # %% ../../nbs/kg/load.ipynb #d92a7da1
+@whole_imports()
 def load_graph_agent(
     folder: str | Path, overrides: Sequence[str] = (), *, keep: bool = True, memory: str | Path | None = None
 ) -> GraphAgent:
@@ -106,7 +107,7 @@ def _load(folder: str | Path, overrides: Sequence[str], keep: bool, scoring: boo
     config = reopened(run, overridden(run, layer), layer, ("",) if scoring else ())
     agent, metadata = from_checkpoint(config, checkpoint)
     if metadata.get("graph") != agent.parts.graph.digest:
-        warnings.warn("The graph is not the one of training, so no stored fact is used or kept.", ClagentWarning, 2)
+        warn("The graph is not the one of training, so no stored fact is used or kept.")
         agent.forget()
     elif keep and run.finished and Path(folder).expanduser().resolve() == run.folder.resolve():
         agent.parts.facts = agent.resources.enter_context(closing(FactStore(config.graph, run.folder / "memory")))

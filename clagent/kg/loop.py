@@ -8,7 +8,6 @@ __all__ = ['GraphTrainer']
 # %% ../../nbs/kg/loop.ipynb #2629aa34
 import json
 import random
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -18,7 +17,7 @@ from typing import Any
 import torch
 
 from ..config.training import Config
-from ..core.errors import ClagentWarning, InputError
+from ..core.errors import InputError, warn
 from ..core.seeds import derive_seed
 from ..envs.base import Split
 from ..files.text import write_text
@@ -45,7 +44,7 @@ def _check_coverage(questions: Sequence[GraphQuestion], found: Sequence[Sequence
     missed = [question.text for question, programs in zip(questions, found, strict=True) if not programs]
     if len(missed) > len(found) / 20:
         notice = f"Nothing answers {len(missed):,} of {len(found):,} training questions, such as {missed[0][:200]!r}."
-        warnings.warn(notice, ClagentWarning, stacklevel=1)
+        warn(notice)
 
 # %% ../../nbs/kg/loop.ipynb #15167ecf
 def _paths(searcher: Searcher, questions: Sequence[GraphQuestion], wordings: Sequence[str]) -> list[list[Steps]]:
@@ -141,7 +140,7 @@ class GraphTrainer:
         trained = means_by_kind(rows) | _new_wordings(rows, set(self._wordings()))
         self.run.record(scores=self.run.results["scores"] | {"trained": trained}, stage=STAGES[self.curriculum.stage])
         for notice in sorted({notice for row in rows for notice in row["notices"]})[:5]:
-            warnings.warn(f"In the test: {notice}", ClagentWarning, stacklevel=1)
+            warn(f"In the test: {notice}")
 
     def _make_curriculum(self, chosen: Sequence[int]) -> None:
         "`chosen` has the place of each training question's program: -2 for the reader's, and -1 for none."

@@ -8,13 +8,12 @@ __all__ = []
 # %% ../../nbs/memory/mem0.ipynb #66122138
 import json
 import threading
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ..config.training import Config
-from ..core.errors import ClagentWarning, ContextFull, InputError
+from ..core.errors import ContextFull, InputError, warn
 from ..core.optional import check_installed
 from ..core.records import Episode, Turn
 from .base import MEMORIES, Memory, note, register_memory
@@ -47,7 +46,7 @@ def _facts(reply: str) -> str:
         return json.dumps({"memory": [{"text": _line(fact["text"])} for fact in found]})
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         notice = "The model did not list facts as mem0 asks, and a turn is lost. Use a larger one, or mem0.infer=false."
-        warnings.warn(notice, ClagentWarning, stacklevel=1)
+        warn(notice)
         return '{"memory": []}'
 
 # %% ../../nbs/memory/mem0.ipynb #064bd5f0

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, Self
 from ..config.schema import validate
 from ..continual.routing import RoutedCompleter
 from ..core.errors import InputError, unknown_name_error
+from ..core.interrupts import whole_imports
 from ..core.records import Conversation, TextReply
 from ..core.seeds import derive_seed
 from ..files.rows import check_limit
@@ -241,6 +242,7 @@ class OnlineAgent:
         self.close()
 
 # %% ../../nbs/online/agent.ipynb #e10488b8
+@whole_imports()
 def open_agent(folder: str | Path, overrides: Sequence[str] = ()) -> OnlineAgent:
     "The agent in `folder`. A new one is made from the preset `online` and `overrides`, and keeps those settings."
     return OnlineAgent(folder, overrides)

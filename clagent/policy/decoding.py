@@ -47,6 +47,7 @@ class Reply:
         self._logprobs: list[float] = []
         self._allowed: list[Tokens | None] = []
         self._shifts: list[Shift] = []
+        self._offered: list[tuple[float, ...]] = []
         self._shift_at = _token_shifts(request.choices, request.shifts) if request.choices and request.shifts else {}
         self.done = False
         self._take_forced()
@@ -59,7 +60,7 @@ class Reply:
     def shift(self) -> Shift:
         return () if self.choices is None else self._shift_at.get(self.choices, ())
 
-    def _take(self, column: int, logprob: float) -> None:
+    def _take(self, column: int, logprob: float, offered: Sequence[float] = ()) -> None:
         allowed = self.allowed
         token = column if allowed is None else allowed[column]
         self.tokens.append(token)
@@ -67,6 +68,7 @@ class Reply:
         self._allowed.append(allowed)
         self._shifts.append(self.shift)
         if self.choices is not None:
+            self._offered.append(tuple(offered[: len(self.choices.after)]))
             self.choices = self.choices.after[token]
             return
         stop = self.request.stop
@@ -81,15 +83,17 @@ class Reply:
             self._take(0, 0.0)
         self.done = self.done or (self.choices is not None and not self.choices.after)
 
-    def decide(self, column: int, logprob: float) -> None:
+    def decide(self, column: int, logprob: float, offered: Sequence[float] = ()) -> None:
         "Take the token in this `column` of the allowed ones, or of the vocabulary, and any that are forced after it."
-        self._take(column, logprob)
+        self._take(column, logprob, offered)
         self._take_forced()
 
     def sample(self, version: int) -> Sample:
         by_token = tuple(self.tokens), tuple(self._logprobs), tuple(self._allowed)
         shifts = tuple(self._shifts) if any(self._shifts) else None
-        return Sample(self.request.prompt, *by_token, self.request.temperature or 1.0, version, shifts)
+        return Sample(
+            self.request.prompt, *by_token, self.request.temperature or 1.0, version, shifts, tuple(self._offered)
+        )
 
 # %% ../../nbs/policy/decoding.ipynb #4c3cee4f
 def _nucleus(probabilities: Tensor, top_p: float) -> Tensor:
@@ -123,4 +127,4 @@ def decide_from(reply: Reply, scores: Tensor) -> None:
         scores = scores + scores.new_tensor(reply.shift)
     logp = (scores[None] / (temperature or 1.0)).log_softmax(-1)
     (column,), (logprob,) = draw(logp, [0], [reply.rng.random()] if temperature else None, reply.request.top_p)
-    reply.decide(column, logprob)
+    reply.decide(column, logprob, logp[0].tolist())

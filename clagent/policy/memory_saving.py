@@ -9,7 +9,6 @@ __all__ = ['TokenBudget', 'blocks', 'checkpoint_blocks', 'keep_freed_memory', 'r
 import ctypes
 import math
 import platform
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +17,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from ..core.errors import ClagentWarning, RunError
+from ..core.errors import RunError, warn
 from .device_memory import tokens_that_fit
 
 # %% ../../nbs/policy/memory_saving.ipynb #bf46fe13
@@ -45,7 +44,7 @@ class TokenBudget:
                     raise RunError(f"Even the smallest pass runs out of memory. {advice}") from error
             self.tokens //= 2
             (torch.mps if torch.backends.mps.is_available() else torch.cuda).empty_cache()
-            warnings.warn(f"Out of memory: micro_batch_tokens is now {self.tokens}.", ClagentWarning, stacklevel=2)
+            warn(f"Out of memory: micro_batch_tokens is now {self.tokens}.")
 
 # %% ../../nbs/policy/memory_saving.ipynb #90214f4b
 def blocks(model: Any) -> list[Any]:

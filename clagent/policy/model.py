@@ -7,7 +7,6 @@ __all__ = ['chat_of', 'Policy', 'load_tokenizer', 'load_model', 'load_policy']
 
 # %% ../../nbs/policy/model.ipynb #ab503e31
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -19,7 +18,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ..config.training import Config, Lora, System
-from ..core.errors import ClagentWarning, InputError
+from ..core.errors import InputError, warn
 from ..core.optional import downloaded, no_progress_bar
 from .adapters import Adapters
 from .attention import TREE_ATTENTION, padded_states, tree_states
@@ -109,7 +108,7 @@ class Policy:
         _check_head(model)
         if blocker := _tree_attention_blocker(model):
             notice = f"{type(model).__name__} gets plain batches, which are slower, because {blocker}."
-            warnings.warn(notice, ClagentWarning, stacklevel=2)
+            warn(notice)
         self.supports_tree_attention = blocker is None
         self.chat = chat_of(model, tokenizer)
         self.adapters = Adapters(model, lora, seed)

@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['ANSWER_END', 'THINK_END', 'opening_tag', 'format_note', 'parse_reply', 'action_trie', 'chosen_actions',
-           'spell_choice', 'concat_samples', 'close_thought', 'sample_thought_then_action']
+           'action_probabilities', 'spell_choice', 'concat_samples', 'close_thought', 'sample_thought_then_action']
 
 # %% ../../nbs/policy/replies.ipynb #d59f9a05
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -86,6 +87,25 @@ def chosen_actions(choices: ActionTrie, tokens: Sequence[int]) -> list[str]:
         if choices.action is not None:
             actions.append(choices.action)
     return actions
+
+
+def action_probabilities(choices: ActionTrie, sample: Sample) -> dict[tuple[str, ...], float]:
+    "For the first action. The sampler has not told apart actions that leave its path by one token, so they share one."
+    found = {}
+    reached = 1.0
+    for token, logprobs in zip(sample.tokens, sample.offered, strict=False):
+        if len(choices.next_actions) == 1:
+            return found | {choices.next_actions: reached}
+        shares = dict(zip(choices.after, map(math.exp, logprobs or (0.0,)), strict=True))
+        for other, node in choices.after.items():
+            if other != token and node.next_actions != choices.after[token].next_actions:
+                found[node.next_actions] = found.get(node.next_actions, 0.0) + reached * shares[other]
+        same = (
+            other for other, node in choices.after.items() if node.next_actions == choices.after[token].next_actions
+        )
+        reached *= sum(shares[other] for other in same)
+        choices = choices.after[token]
+    return found | {choices.next_actions: reached} if sample.offered else {}
 
 
 def spell_choice(chat: Chat, actions: Sequence[str], separator: str) -> Tokens:

@@ -116,5 +116,6 @@ class LocalSampler:
         allowed = [tokens for _, tokens, _ in points if tokens is not None] or None
         logp = log_distribution(self.policy.model, states, allowed, temperature or 1.0, [shift for *_, shift in points])
         columns, logprobs = draw(logp, rows, [reply.rng.random() for reply in replies] if temperature else None, top_p)
-        for reply, column, logprob in zip(replies, columns, logprobs, strict=True):
-            reply.decide(column, logprob)
+        offered = logp.tolist() if allowed else [()] * len(points)
+        for reply, row, column, logprob in zip(replies, rows, columns, logprobs, strict=True):
+            reply.decide(column, logprob, offered[row])

@@ -9,7 +9,6 @@ __all__ = ['Vectors']
 import hashlib
 import json
 import uuid
-import warnings
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -21,7 +20,7 @@ from safetensors.numpy import load_file, save_file
 from tqdm.auto import tqdm
 
 from ..core.embedding import embed
-from ..core.errors import ClagentWarning
+from ..core.errors import warn
 
 # %% ../../nbs/reading/vectors.ipynb #3cec8e3c
 _BATCH = 256
@@ -47,12 +46,12 @@ class Vectors:
             try:
                 return load_file(path)["vectors"]
             except SafetensorError as error:
-                warnings.warn(f"{path} is damaged, and is made again: {error}", ClagentWarning, stacklevel=2)
+                warn(f"{path} is damaged, and is made again: {error}")
         vectors = self.many(texts)
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             save_file({"vectors": vectors}, partial := path.with_name(uuid.uuid4().hex))
             partial.replace(path)
         except (OSError, SafetensorError) as error:
-            warnings.warn(f"The graph's names cannot be cached: {error}", ClagentWarning, stacklevel=2)
+            warn(f"The graph's names cannot be cached: {error}")
         return vectors

@@ -6,13 +6,12 @@
 __all__ = ['shown_to', 'practise']
 
 # %% ../../nbs/rl/distill.ipynb #c604dae8
-import warnings
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..core.errors import ClagentWarning, InputError
+from ..core.errors import InputError, warn
 from ..core.records import Conversation, Episode, Message, Request, Sample
 from ..core.seeds import derive_seed
 from ..envs.task import Task
@@ -51,7 +50,7 @@ def _lesson(
     prompt = teacher.prompt(replace(episode), conversation, prefill, len(sample.tokens))  # a copy: it notes any cuts
     if prompt is None:
         notice = f"Turns of {episode.task} are left out, because the teacher's prompt does not fit max_model_len."
-        warnings.warn(notice, ClagentWarning, stacklevel=1)
+        warn(notice)
     if prompt in (None, sample.prompt):
         return None
     return TrainingExample(sample, np.ones(len(sample.decisions)), teacher_prompt=prompt)

@@ -6,6 +6,7 @@
 __all__ = ['ModelPlayer']
 
 # %% ../../nbs/rl/player.ipynb #f0182f35
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -13,13 +14,23 @@ from ..config.training import Config
 from ..core.errors import ContextFull, InputError, RunError
 from ..core.records import ActionTrie, Conversation, Episode, Message, Request, Sample, Sampler, Tokens
 from ..core.seeds import derive_seed
-from ..memory.base import MEMORIES, Memory, shifts_of, trim_to_fit
+from ..memory.base import MEMORIES, Memory, recalled_text, shifts_of, trim_to_fit
 from ..policy.chat import Chat
-from ..policy.replies import ANSWER_END, THINK_END, action_trie, chosen_actions, sample_thought_then_action
+from clagent.policy.replies import (
+    ANSWER_END,
+    THINK_END,
+    action_probabilities,
+    action_trie,
+    chosen_actions,
+    sample_thought_then_action,
+)
 from .prompting import Prompting, ReplyForm
 from .rollout import Move, RunningEpisode
 
 # %% ../../nbs/rl/player.ipynb #df28261a
+_SHOWN = 8  # actions whose probabilities are kept with a turn
+
+
 @dataclass
 class ModelPlayer:
     "Plays by sampling replies. The requests of all episodes go to the sampler together."
@@ -45,6 +56,13 @@ class ModelPlayer:
         for (running, request), (reply, action, sample) in zip(requests.items(), replies, strict=True):
             chosen = request.choices and chosen_actions(request.choices, action.tokens)
             actions = chosen or self.prompting.actions(running, reply)
+            if request.choices:
+                likeliest = Counter(action_probabilities(request.choices, action)).most_common(_SHOWN)
+                shifts = sorted((each for each in request.shifts if each[1]), key=lambda each: -abs(each[1]))[:_SHOWN]
+                running.episode.note(
+                    probabilities=[[names[:_SHOWN], len(names), round(share, 4)] for names, share in likeliest],
+                    shifts={name: round(shift, 2) for name, shift in shifts},
+                )
             moves[running] = Move(actions, conversations[running].message, reply, sample)
         return [moves.get(running) for running in batch]
 
@@ -69,6 +87,7 @@ class ModelPlayer:
         def encode(messages: tuple[Message, ...]) -> Tokens:
             if len(prompt := self.chat.prompt(messages, prefill)) + reply_tokens > self._max_length:
                 raise ContextFull
+            episode.note(recalled=recalled_text(messages))
             return prompt
 
         try:

@@ -7,17 +7,16 @@ __all__ = ['Player', 'Move', 'RunningEpisode', 'rollout', 'scored']
 
 # %% ../../nbs/rl/rollout.ipynb #345ddeec
 import math
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.errors import ClagentWarning, RunError
+from ..core.errors import RunError, warn
 from ..core.records import Episode, Sample, Turn
 from ..core.seeds import derive_seed
-from ..envs.base import as_flag
+from ..envs.base import as_flag, board_of, first_observation
 from ..envs.task import Task
 
 # %% ../../nbs/rl/rollout.ipynb #04b49bc1
@@ -42,9 +41,10 @@ class RunningEpisode:
         self.over = False
 
     def start(self) -> None:
-        self.observation, _ = self.env.reset(seed=self.episode.problem)
+        self.observation = first_observation(self.env, self.episode.problem)
         self.env.reseed(derive_seed(self.seed, "env"))
         self.actions_left, self._turns = self.task.budget(self.env)
+        self.episode.note(**board_of(self.env))
 
     @property
     def actions_this_turn(self) -> int:
@@ -53,12 +53,14 @@ class RunningEpisode:
     def play(self, move: Move | None) -> None:
         "Take one turn. None gives the episode up."
         if move is None:
+            self.episode.note(ending="the prompt did not fit max_model_len" if self.episode.overflow else "it gave up")
             self.over = True
             return
         seen = self.observation
         reward = 0.0
         taken = []
         valid = True
+        done = False
         for action in move.actions:
             self.observation, gained, done, info = self._step(action)
             reward += float(gained)
@@ -79,6 +81,10 @@ class RunningEpisode:
         self.episode.turns.append(turn)
         self.episode.last_observation = self.observation
         self.over = self.over or len(self.episode.turns) >= self._turns
+        self.episode.note(**board_of(self.env))
+        if self.over:
+            limit = "its turns ran out" if self.actions_left else "its actions ran out"
+            self.episode.note(ending="it won" if self.episode.success else "it lost" if done else limit)
 
     def _step(self, action: str) -> tuple[str, float, bool, dict[str, Any]]:
         result = self.env.step(action)
@@ -89,7 +95,7 @@ class RunningEpisode:
             )
         if result[2] and "success" not in result[3]:
             message = f"{self.task.tag} ended an episode without info['success'], which counts as a failure."
-            warnings.warn(message, ClagentWarning, stacklevel=1)
+            warn(message)
         return result
 
 # %% ../../nbs/rl/rollout.ipynb #c2ba1f78

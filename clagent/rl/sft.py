@@ -184,7 +184,12 @@ def imitate(
 
 # %% ../../nbs/rl/sft.ipynb #db747aba
 def warm_start(
-    player: ModelPlayer, learner: LocalLearner, tasks: Sequence[Task], memory: Memory, held_out: Container[str] = ()
+    player: ModelPlayer,
+    learner: LocalLearner,
+    tasks: Sequence[Task],
+    memory: Memory,
+    held_out: Container[str] = (),
+    on_step: Callable[[int], None] = lambda done: None,
 ) -> dict[str, float]:
     """Train the current adapter on demonstrations of the `tasks` in rotation, and return the metrics.
 
@@ -204,6 +209,7 @@ def warm_start(
         losses.append(imitate(learner, examples, sft, lr, seed).get("sft/loss", 0.0))
         memory.update(without_held_out(episodes, held_out))
         count += len(episodes)
+        on_step(step + 1)
     learner.hooks = hooks
     learner.start_task(new_objective=True)
     return {"warm_start/first_loss": losses[0], "warm_start/last_loss": losses[-1], "warm_start/episodes": count}

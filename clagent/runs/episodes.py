@@ -6,19 +6,18 @@
 __all__ = ['save_episodes', 'show_episodes']
 
 # %% ../../nbs/runs/episodes.ipynb #b52723fd
-import html
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
-from typing import Any
+from typing import cast
 
-from ..core.errors import InputError, printable, unknown_name_error
+from ..core.errors import InputError, unknown_name_error
 from ..core.records import Episode, Tokens
 from ..files.journal import parse_line
 from ..files.text import write_text
+from .episode_view import EpisodeView, Record
 from .kinds import kind_named
 from .results import report_damage
 from .run import Run, load_run
@@ -39,9 +38,11 @@ def _episode_line(episode: Episode, decode: _Decode) -> str:
     turns = [
         {key: getattr(turn, key) for key in ("observation", "message", "reply", "actions", "reward", "valid")}
         | {"prompt": _abridged(prompt, previous)}
-        for turn, prompt, previous in zip(episode.turns, prompts, ["", *prompts], strict=False)
+        | {key: value for key, value in episode.details.get(number, {}).items() if value}
+        for number, (turn, prompt, previous) in enumerate(zip(episode.turns, prompts, ["", *prompts], strict=False))
     ]
-    return json.dumps(vars(episode) | {"turns": turns}) + "\n"
+    record = {key: value for key, value in vars(episode).items() if key != "details"}
+    return json.dumps(record | {"turns": turns, "end": episode.details.get(len(turns), {})}) + "\n"
 
 
 def save_episodes(
@@ -53,91 +54,56 @@ def save_episodes(
     write_text(run.folder / "episodes" / f"{split}_{step}.jsonl", earlier + "".join(lines))
 
 # %% ../../nbs/runs/episodes.ipynb #0a931a13
-def _heading(episode: Mapping[str, Any]) -> str:
-    reward = sum(turn["reward"] for turn in episode["turns"])
-    outcome = "success" if episode["success"] else "failure"
-    outcome = "not scored" if episode.get("metrics", {}).get("unscored") else outcome
-    cut = ", cut short by max_model_len" if episode.get("overflow") else ""
-    return f"{episode['task']}, problem {episode['problem']}: {outcome}, reward {reward:g}{cut}"
+def _read(run: Run, path: Path, task: str | None, problem: object) -> Iterator[Record]:
+    with report_damage(path), path.open("rb") as file:
+        for episode in kind_named(run.kind).episodes(parse_line(line) for line in file if line.endswith(b"\n")):
+            if task in (None, episode["task"]) and problem in (None, episode["problem"]):
+                yield episode
 
 
-def _turns(episode: Mapping[str, Any]) -> Iterator[dict[str, str]]:
-    "The cells of each turn. One that was saved with only its message shows that."
-    for number, turn in enumerate(episode["turns"], 1):
-        yield {
-            "turn": str(number),
-            "board": turn.get("observation", ""),
-            "prompt": turn.get("prompt", turn["message"]),
-            "reply": turn["reply"],
-            "actions": "\n".join(turn["actions"] if turn.get("valid", True) else [*turn["actions"], "(invalid)"]),
-            "reward": f"{turn['reward']:g}",
-        }
-
-# %% ../../nbs/runs/episodes.ipynb #55665c92
-def _text(text: str) -> str:
-    return html.escape(printable(text))
+def _compared(by_step: dict[int, Iterator[Record]]) -> list[dict[int, Record]]:
+    rows: dict[tuple[str, object], dict[int, Record]] = {}
+    for step, episodes in by_step.items():
+        for episode in episodes:
+            rows.setdefault((episode["task"], episode["problem"]), {}).setdefault(step, episode)
+    first, *_, last = by_step
+    whole = (row for row in rows.values() if len(row) == len(by_step))
+    return sorted(whole, key=lambda row: (row[first]["success"] == row[last]["success"], row[last]["success"]))
 
 
-def _table(episode: Mapping[str, Any]) -> str:
-    turns = list(_turns(episode))
-    left = 'style="text-align:left;vertical-align:top"'
-    cell = f'<td {left}><pre style="white-space:pre-wrap;word-break:normal;margin:0">{{}}</pre></td>'
-    rows = ["".join(f"<th {left}>{name}</th>" for name in turns[0])] if turns else []
-    rows += ["".join(cell.format(_text(text)) for text in turn.values()) for turn in turns]
-    return "<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>"
-
-
-@dataclass(frozen=True, repr=False)
-class _View:
-    title: str
-    episodes: list[dict[str, Any]]
-
-    def __repr__(self) -> str:
-        lines = [self.title]
-        for episode in self.episodes:
-            lines += ["", _heading(episode)]
-            for turn in _turns(episode):
-                lines += [f"  {name:8}" + text.replace("\n", "\n" + " " * 10) for name, text in turn.items()]
-        return printable("\n".join(lines))
-
-    def _repr_html_(self) -> str:
-        parts = (
-            f"<details{'' if place else ' open'}><summary>{_text(_heading(each))}</summary>{_table(each)}</details>"
-            for place, each in enumerate(self.episodes)
-        )
-        # The classes keep MathJax from reading a Sokoban board's dollars as mathematics.
-        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{_text(self.title)}</p>{"".join(parts)}</div>'
-
-# %% ../../nbs/runs/episodes.ipynb #b4e33836
 def show_episodes(
     run: Run | str | Path,
     task: str | None = None,
     *,
-    step: int | None = None,
+    step: int | Sequence[int] | None = None,
     split: str = "test",
     success: bool | None = None,
     limit: int = 10,
-) -> _View:
-    "The first `limit` stored episodes of `step`, by default the last. `task` and `success` narrow them down."
-    run = run if isinstance(run, Run) else load_run(run)
+    problem: int | str | None = None,
+) -> EpisodeView:
+    """The first `limit` stored episodes of `step`, by default the last that has any of `task`.
+
+    Several steps are shown side by side, and `success` is then that of the last."""
+    run = load_run(run.folder if isinstance(run, Run) else run)
     if split not in ("test", "train"):
         raise unknown_name_error("split", str(split), ["test", "train"])
     if not isinstance(limit, int) or limit < 1:
         raise InputError(f"limit has to be a whole number from 1, not {limit!r}.")
-    kind = kind_named(run.kind)
-    files = kind.episode_files(run.folder, split)
-    step = max(files, default=0) if step is None else step
-    if step not in files:
-        raise InputError(f"{run.folder} has no {split} episodes of step {step!r}, only of the steps {sorted(files)}.")
-    tasks = set(run.results.get("tasks", []))
-    shown = []
-    with report_damage(files[step]), files[step].open("rb") as file:
-        for episode in kind.episodes(parse_line(line) for line in file if line.endswith(b"\n")):
-            tasks.add(episode["task"])
-            if task in (None, episode["task"]) and success in (None, episode["success"]):
-                shown.append(episode)
-            if len(shown) == limit:
-                break
-    if task is not None and task not in tasks:
-        raise unknown_name_error("task", str(task), tasks)
-    return _View(f"{len(shown)} {split} {'episode' if len(shown) == 1 else 'episodes'} of step {step}", shown)
+    if not (files := kind_named(run.kind).episode_files(run.folder, split)):
+        raise InputError(f"{run.folder} has no {split} episodes yet.")
+    having = (number for number in sorted(files, reverse=True) if any(_read(run, files[number], task, None)))
+    if (latest := next(having, None)) is None and task is not None and task not in run.results.get("tasks", []):
+        others = (episode["task"] for episode in _read(run, files[max(files)], None, None))
+        raise unknown_name_error("task", str(task), {*run.results.get("tasks", []), *others})
+    step = (max(files) if latest is None else latest) if step is None else step
+    steps = list(dict.fromkeys(step)) if isinstance(step, Sequence) and step else [step]
+    if missing := [number for number in steps if not isinstance(number, int) or number not in files]:
+        known = f"only of the steps {sorted(files)}"
+        raise InputError(f"{run.folder} has no {split} episodes of step {missing[0]!r}, {known}.")
+    by_step = {number: _read(run, files[number], task, problem) for number in cast(list[int], steps)}
+    last = list(by_step)[-1]
+    with report_damage(files[last]):
+        rows = _compared(by_step) if steps[1:] else ({last: episode} for episode in by_step[last])
+        shown = list(islice((row for row in rows if success in (None, row[last]["success"])), limit))
+    what = ("problem" if steps[1:] else "episode") + "s" * (len(shown) != 1)
+    return EpisodeView(f"{len(shown)} {split} {what} of step {' and '.join(map(str, steps))}", shown)

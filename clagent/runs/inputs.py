@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Inputs', 'given_values', 'on_disk', 'path_digest', 'rows_digest', 'file_inputs', 'current_inputs', 'recorded_inputs',
-           'pinned', 'versions', 'check_unchanged', 'is_bound']
+           'pinned', 'versions', 'check_registered', 'check_unchanged', 'is_bound']
 
 # %% ../../nbs/runs/inputs.ipynb #bdb2848e
 import hashlib
@@ -225,13 +225,24 @@ def versions(inputs: Inputs) -> dict[str, str | None]:
     return {key if key.endswith(".code") else f"{key}.sha256": entry["sha256"] for key, entry in inputs.items()}
 
 
+def _unregistered(key: str) -> InputError:
+    name = key.removeprefix("custom_envs.").removesuffix(".code")
+    advice = "Run the cell that defines it, or name its file in plugins=[...]."
+    return InputError(f"This run used your own {name}, which is not registered. {advice}")
+
+
+def check_registered(recorded: Inputs, config: Config) -> None:
+    if missing := {key for key in recorded if key.endswith(".code")} - _code_inputs(config).keys():
+        raise _unregistered(min(missing))
+
+
 def check_unchanged(recorded: Inputs, now: Inputs, advice: str) -> None:
     "Raise unless each `recorded` input is the same `now`, and no built-in code has been replaced."
     built_in: Inputs = {key: {"sha256": None} for key in now if key.endswith(".code")}
     for key, entry in (built_in | recorded).items():
         name = key.removeprefix("custom_envs.").removesuffix(".code")
         if key.endswith(".code") and key not in now:
-            raise InputError(f"This run used your own {name}, which is not registered. Name its file in plugins=[...].")
+            raise _unregistered(key)
         if key not in now:
             raise InputError(f"{entry['path']}, which this run read, does not exist.")
         if now[key]["sha256"] != entry["sha256"]:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..config.training import Config
 from ..core.errors import InputError
+from ..envs.drawing import preformatted
 from .results import RunResults
 
 if TYPE_CHECKING:
@@ -63,6 +64,10 @@ class RunKind(ABC):
     @staticmethod
     @abstractmethod
     def summary(results: Results) -> str: ...
+
+    @classmethod
+    def summary_html(cls, results: Results) -> str:
+        return preformatted(cls.summary(results), wrap=False)
 
     @staticmethod
     @abstractmethod

@@ -6,7 +6,6 @@
 __all__ = ['RUN_LOCK', 'NOTEBOOK_LOCK', 'Run', 'load_run', 'result_settings', 'initial_config', 'identity', 'differing_keys']
 
 # %% ../../nbs/runs/run.ipynb #ffdbff26
-import html
 import json
 import math
 import os
@@ -23,6 +22,7 @@ from ..config.schema import validate
 from ..config.training import Config
 from ..config.yaml import unescaped
 from ..core.errors import printable
+from ..envs.drawing import preformatted
 from ..files.journal import parse_line
 from ..files.text import existing_file
 from .kinds import kind_named
@@ -119,12 +119,24 @@ class Run:
         "The learning curves and the test scores."
         return kind_named(self.kind).figure(self._validated_results, self.rows())
 
-    def __repr__(self) -> str:
+    def __str__(self) -> str:
         with report_damage(self.folder / "results.json"):
             return printable(kind_named(self.kind).summary(self._validated_results))
 
+    def _notes(self) -> str:
+        results = self._validated_results
+        lines = [f"Warning: {text}" for text in results["warnings"]]
+        lines += [f"Error: {results['error']['message']}"] if results["error"] else []
+        near = self.folder.is_relative_to(Path.cwd())
+        return printable("\n".join([*lines, f"Folder: {self.folder.relative_to(Path.cwd()) if near else self.folder}"]))
+
+    def __repr__(self) -> str:
+        return f"{self}\n{self._notes()}"
+
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(repr(self))}</pre>"
+        with report_damage(self.folder / "results.json"):
+            summary = kind_named(self.kind).summary_html(self._validated_results)
+        return f'<div class="tex2jax_ignore mathjax_ignore">{summary}{preformatted(self._notes())}</div>'
 
 # %% ../../nbs/runs/run.ipynb #d853e26a
 def load_run(folder: str | Path) -> Run:

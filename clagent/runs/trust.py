@@ -11,7 +11,6 @@ import hashlib
 import json
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from platformdirs import user_state_path
 from ..config.load import as_yaml
 from ..config.redaction import REDACTED, dotted, leaves, redact, redacted, with_values
 from ..config.training import Config
-from ..core.errors import ClagentWarning, InputError
+from ..core.errors import InputError, warn
 from ..files.text import read_text, write_text
 from .inputs import Inputs, given_values, on_disk, pinned, recorded_inputs
 from .results import report_damage
@@ -101,7 +100,7 @@ def sign_config(config: Config, inputs: Inputs) -> str:
             cause = f"{path.parent} cannot be written ({error.strerror}). XDG_STATE_HOME names another place."
             if secrets:
                 raise InputError(f"The secret in {next(iter(secrets))} cannot be kept: {cause}") from None
-            warnings.warn(f"To open this run again will take trust=true: {cause}", ClagentWarning, stacklevel=2)
+            warn(f"To open this run again will take trust=true: {cause}")
     return stored
 
 

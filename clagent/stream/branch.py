@@ -8,14 +8,13 @@ __all__ = ['check_one_model', 'check_branch', 'record_extensions', 'branch']
 # %% ../../nbs/stream/branch.ipynb #c119343e
 import json
 import shutil
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ..config.training import Config
 from ..continual.base import make_method, overrides_hook
-from ..core.errors import ClagentWarning, InputError
+from ..core.errors import InputError, warn
 from ..files.text import write_text
 from ..policy.model_files import with_absolute_paths
 from ..runs.checkpoint_paths import checkpoints, find_checkpoint
@@ -95,7 +94,7 @@ def check_branch(config: Config, new: Results, inputs: Inputs) -> tuple[Path, di
         check_one_model(checkpoint, metadata)
     if changed:
         notice = f"Steps up to {step} come from {source.folder}, which had another {', '.join(changed)}."
-        warnings.warn(notice, ClagentWarning, stacklevel=2)
+        warn(notice)
     return checkpoint, {key: before.get(key) for key in changed}
 
 # %% ../../nbs/stream/branch.ipynb #6be61ec4

@@ -6,12 +6,11 @@
 __all__ = ['WINDOW', 'diagnose', 'HealthMonitor']
 
 # %% ../../nbs/stream/health.ipynb #71efaa78
-import warnings
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from ..core.errors import ClagentWarning
+from ..core.errors import warn
 
 # %% ../../nbs/stream/health.ipynb #592ce5a9
 WINDOW = 5
@@ -63,4 +62,4 @@ class HealthMonitor:
         self._recent[tag] = [*self._recent.get(tag, []), row][-WINDOW:]
         if tag not in self._warned and (advice := diagnose(self._recent[tag])):
             self._warned.add(tag)
-            warnings.warn(f"Step {row['step']}: {advice}", ClagentWarning, stacklevel=1)
+            warn(f"Step {row['step']}: {advice}")

@@ -20,7 +20,7 @@ from ..runs.inputs import current_inputs
 from ..runs.kinds import Results, Rows, RunKind
 from .branch import branch, check_branch, record_extensions
 from .plan import as_trained, check_demonstrations, make_plan
-from .results import TRANSFER, ScoreTable, StreamResults, final_rewards, progress, summary
+from .results import TRANSFER, ScoreTable, StreamResults, final_rewards, progress, summary, summary_html
 from .unused_keys import warn_of_unused_keys
 
 if TYPE_CHECKING:
@@ -50,6 +50,10 @@ class StreamRun(RunKind):
             checkpoint, _ = check_branch(config, self.initial_results(), current_inputs(config))
             stream = config.continual_learning.model_copy(update={"resume_checkpoint": str(checkpoint)})
             self.config = self.config.model_copy(update={"continual_learning": stream})
+
+    @classmethod
+    def summary_html(cls, results: Results) -> str:
+        return summary_html(results)
 
     def warn_of_unused_keys(self, overrides: Sequence[str]) -> None:
         warn_of_unused_keys(self.plan, overrides)

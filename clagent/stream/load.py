@@ -21,6 +21,7 @@ from ..config.redaction import dotted
 from ..config.schema import validate
 from ..config.training import Config
 from ..core.errors import InputError, RunError, printable, unknown_name_error
+from ..core.interrupts import whole_imports
 from ..envs.task import make_tasks, withhold_trained
 from ..eval.scores import random_score
 from ..runs.checkpoint_paths import find_checkpoint
@@ -114,6 +115,7 @@ def load_agent(plan: Plan, checkpoint: Path | None) -> tuple["BaseAgent", dict[s
     return agent, metadata
 
 # %% ../../nbs/stream/load.ipynb #1811b1b8
+@whole_imports()
 def evaluate(name: str | Path, overrides: Sequence[str] = (), split: Literal["val", "test"] = "test") -> dict[str, Any]:
     "The scores of a checkpoint, or of a run folder's last one."
     run, checkpoint = find_checkpoint(name)

@@ -7,12 +7,11 @@ __all__ = ['take_step', 'StreamTrainer']
 
 # %% ../../nbs/stream/loop.ipynb #a711a170
 import hashlib
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import ClagentWarning, RunError
+from ..core.errors import RunError, warn
 from ..core.records import Episode
 from ..eval.perplexity import general_ability
 from ..eval.scores import heuristic_score, random_score
@@ -62,7 +61,7 @@ def _validation(agent: BaseAgent, current: str) -> dict[str, float]:
 def _warn_if_trimmed(episodes: Sequence[Episode], kind: str) -> None:
     if any(episode.trimmed for episode in episodes):
         notice = f"{kind} episodes of {episodes[0].task} lost their oldest turns to fit max_model_len."
-        warnings.warn(notice, ClagentWarning, stacklevel=1)
+        warn(notice)
 
 
 def _weights_version(agent: BaseAgent) -> object:
@@ -152,7 +151,7 @@ class StreamTrainer:
         for tag, score in scores.items():
             if any(episode.overflow for episode in score.episodes):
                 notice = f"Test episodes of {tag} that did not fit max_model_len count as failures."
-                warnings.warn(notice, ClagentWarning, stacklevel=1)
+                warn(notice)
             _warn_if_trimmed(score.episodes, "Test")
         self.scores.add(self.loop.step, [scores[tag] for tag in self.plan.columns])
         self.run.record(**vars(self.scores))
@@ -172,10 +171,16 @@ class StreamTrainer:
         if config.warm_start.steps and isinstance(self.agent, Agent):
             tasks = [self.plan.tasks[tag] for tag in config.warm_start.tasks or [self._tag]]
             player = self.agent.player(config.actor_rollout_ref.rollout)
-            row = warm_start(player, self.agent.learner, tasks, self.agent.memory, self.plan.held_out)
+            row = warm_start(player, self.agent.learner, tasks, self.agent.memory, self.plan.held_out, self._warmed)
         self.loop.log(row | self._evaluate(validate=config.trainer.val_before_train, test=True))
         if row or adapter:
+            self.run.replace({key: value for key, value in self.run.results.items() if key != "warming_up"})
             self.loop.save()
+
+    def _warmed(self, steps: int) -> None:
+        total = self.plan.config.warm_start.steps
+        self.run.record(warming_up=f"{steps}/{total}" + ", and now its test" * (steps == total))
+        self.loop.on_step()
 
     def _save(self, folder: Path, notes: dict[str, Any]) -> None:
         "Write a checkpoint. What is added to `notes` here goes into its `metadata.json`, and comes back in `_resume`."

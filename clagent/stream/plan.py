@@ -6,7 +6,6 @@
 __all__ = ['Plan', 'check_demonstrations', 'make_plan', 'as_trained']
 
 # %% ../../nbs/stream/plan.ipynb #79a038fa
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,7 +14,7 @@ from ..backends.checks import check_back_ends
 from ..config.training import Config
 from ..continual.base import BaseCLMethod, make_method
 from ..continual.schedule import Stage, check_tags, phases, stages
-from ..core.errors import ClagentWarning, InputError, unknown_name_error
+from ..core.errors import InputError, unknown_name_error, warn
 from ..envs.task import Task, make_tasks, reply_mode, withhold_trained
 from ..files.text import read_text
 from ..memory.base import MEMORIES, config_sections, shifts_actions, stores_episodes
@@ -146,10 +145,10 @@ def make_plan(config: Config, ask_hub: bool = True, needs_model: bool = True) ->
     )
     check_back_ends(config, method, mode)
     for notice in _config_warnings(config, schedule[-1].steps[-1], mode):
-        warnings.warn(notice, ClagentWarning, stacklevel=2)
+        warn(notice)
     if mode == "free" and shifts_actions(MEMORIES[method.memory or config.memory]):
         notice = f"memory={config.memory} steers only choice replies, and this run's are free. Use replay for those."
-        warnings.warn(notice, ClagentWarning, stacklevel=2)
+        warn(notice)
     _check_inputs(config)
     if needs_model and not hosted:
         check_source("model_path", config.model_path, "config.json", ask_hub)

@@ -6,13 +6,12 @@
 __all__ = ['start_stage', 'stage_trained', 'introduce_past']
 
 # %% ../../nbs/stream/stages.ipynb #c141f7c0
-import warnings
 from collections.abc import Sequence
 from itertools import chain, zip_longest
 
 from ..continual.base import overrides_hook, step_hooks
 from ..continual.schedule import Stage
-from ..core.errors import ClagentWarning
+from ..core.errors import warn
 from ..core.seeds import derive_seed
 from ..rl.held_out import without_held_out
 from ..rl.rollout import rollout, scored
@@ -30,7 +29,7 @@ def start_stage(agent: BaseAgent, index: int, stage: Stage, previous: str | None
     if agent.learner and not step_hooks(method):
         for name in (name for name in agent.learner.policy.adapters.parameters if not name.endswith(".scale")):
             notice = f"The method's parameter {name} is not trained: the task's loss does not use it. Define penalty()."
-            warnings.warn(notice, ClagentWarning, stacklevel=1)
+            warn(notice)
     agent.start_task()
 
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from ..config.load import load_config
 from ..config.overrides import command_line_layer
 from ..config.plugins import load_plugins
+from ..core.interrupts import whole_imports
 from ..memory.base import stores_episodes
 from ..memory.continued import Continued
 from ..memory.replay import BUFFER_IN_USE
@@ -41,6 +42,7 @@ def load_benchmark_agent(plan: Plan) -> "BaseAgent":
     return load_agent(replace(stored_plan(run, layer)[0], reply_mode="free"), checkpoint)[0]
 
 
+@whole_imports()
 def strands_model(source: str | Path | None = None, overrides: Sequence[str] = ()) -> "StrandsModel":
     "A Strands model. `source` is a `model_path`, a run folder or a checkpoint. `close()` releases it."
     from clagent.agents.model import StrandsModel

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..config.overrides import command_line_layer, deep_merge, environment_layer
 from ..continual.base import overrides_hook, step_hooks
-from ..core.errors import ClagentWarning
+from ..core.errors import warn
 from ..memory.base import MEMORIES, config_sections, unread_sections
 from .plan import Plan
 
@@ -115,4 +115,4 @@ def warn_of_unused_keys(plan: Plan, overrides: Sequence[str], used: Collection[s
     if overrides_hook(plan.method, "get_cl_loss_config") and not step_hooks(plan.method):
         notices.append(f"{kind.__name__}.get_cl_loss_config has no effect on the loss. To add to it, define penalty().")
     for notice in notices:
-        warnings.warn(notice, ClagentWarning, stacklevel=2)
+        warn(notice)

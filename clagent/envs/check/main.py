@@ -15,15 +15,28 @@ import pickle
 import random
 import subprocess
 import sys
-import warnings
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
+from difflib import get_close_matches
 from typing import Any
 
 from ...config.plugins import PLUGIN_PREFIX, load_plugins
-from ...core.errors import ClagentWarning, InputError, RunError
+from ...core.errors import InputError, RunError, warn
+from ...core.registry import check_hooks
 from ..base import Env
-from .probe import ContractViolation, Hung, Probe, Step, episode, expect, seeds_for, short, traces
+from clagent.envs.check.probe import (
+    ContractViolation,
+    Hung,
+    Probe,
+    Step,
+    episode,
+    expect,
+    place,
+    seeds_for,
+    short,
+    traces,
+)
 from ..registry import constructor, env_factory
 
 # %% ../../../nbs/envs/check/main.ipynb #d485adac
@@ -31,7 +44,7 @@ _Make = Callable[[], Probe]
 
 
 def _warn(message: str) -> None:
-    warnings.warn(f"check_env: {message}", ClagentWarning, stacklevel=2)
+    warn(f"check_env: {message}")
 
 # %% ../../../nbs/envs/check/main.ipynb #94d2c218
 def _repeats(make: _Make) -> None:
@@ -128,6 +141,55 @@ def _ends(make: _Make) -> None:
     expect(probe.env.blocking or not probe.texts("actions"), f"No episode ended in {length} random actions. {advice}")
     _warn(f"No episode was seen to end. {advice}")
 
+# %% ../../../nbs/envs/check/main.ipynb #a5e4e67c
+_MOST_STEPS = 20_000
+
+
+def _search(probe: Probe, seed: int, luck: int, budget: Iterator[int]) -> bool | None:
+    "Whether some actions win, or None if the `budget` of steps ran out."
+    plans: deque[list[str]] = deque([[]])
+    while plans:
+        plan = plans.popleft()
+        probe.reset(seed)
+        probe.call("reseed", luck)
+        steps = [probe.step(action) for action in plan]
+        if steps and steps[-1].success:
+            return True
+        if len(list(itertools.islice(budget, len(plan) + 1))) <= len(plan):
+            return None
+        if len(plan) < probe.env.max_actions and not (steps and steps[-1].done):
+            plans += ([*plan, action] for action in probe.texts("actions") or [])
+    return False
+
+
+def _can_be_won(make: _Make) -> None:
+    probe = make()
+    probe.reset(0)
+    if probe.env.blocking or not probe.texts("actions") or probe.texts("solve") is not None:
+        return
+    if any(list(episode(probe, seed, luck=seed))[-1][1].success for seed in range(100)):
+        return
+    budget = iter(range(_MOST_STEPS))
+    searches = (_search(probe, seed, seed, budget) for seed in range(20))
+    if (found := next((won for won in searches if won is not False), False)) is None:
+        return _warn("No episode was seen to be won. Define solve() to show that one can be.")
+    cause = f'No actions set info["success"] within max_actions={probe.env.max_actions}, on any of 20 problems.'
+    expect(found, f"Nothing can win. {cause}{place(probe.env.step)}")
+
+# %% ../../../nbs/envs/check/main.ipynb #3417f671
+def _spells_its_names(make: _Make) -> None:
+    (probe := make()).reset(0)
+    env = probe.env
+    others = {name for name in dir(env) if not name.startswith("_")} - set(dir(Env))
+    if not env.instruction and (close := get_close_matches("instruction", others, 1, 0.9)):
+        codes = (getattr(member, "__code__", None) for member in vars(type(env)).values())
+        setter = next((code for code in codes if code and close[0] in code.co_names), None)
+        raise ContractViolation(f"The model is shown instruction, which is empty. Rename {close[0]}.{place(setter)}")
+    try:
+        check_hooks(type(env), Env)
+    except InputError as error:
+        raise ContractViolation(str(error)) from None
+
 # %% ../../../nbs/envs/check/main.ipynb #822e5fef
 def _splits_apart(make: _Make) -> None:
     probe = make()
@@ -222,7 +284,8 @@ def check_env(env: Env | type[Env] | str, /, **settings: Any) -> None:
         if not findings:  # any other fault would show here again, under a wrong name
             _repeats_elsewhere(make, recipe)
 
-    for check in _repeats, _leaves_globals, _takes_any_text, _offers_valid_actions, _ends, _splits_apart, elsewhere:
+    single = _spells_its_names, _repeats, _leaves_globals, _takes_any_text, _offers_valid_actions
+    for check in *single, _ends, _can_be_won, _splits_apart, elsewhere:
         try:
             with ExitStack() as opened:
                 check(make)

@@ -8,14 +8,13 @@ __all__ = ['LeanConfig', 'LeanEnv']
 # %% ../../../nbs/envs/lean/env.ipynb #d77a2ea3
 import os
 import textwrap
-import warnings
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
 from ...config.schema import Settings
-from ...core.errors import ClagentWarning, InputError, RunError
+from ...core.errors import InputError, RunError, warn
 from ..base import Env, Split
 from .checker import Checker, Verdict, find_lean
 from .guard import landlock_version
@@ -61,7 +60,7 @@ def _usable(checker: Checker, path: Path | None, project: bool) -> tuple[Problem
             message += "\nStatements that need Mathlib need `project`, a Lake project that has it."
         if not usable:
             raise InputError(message)
-        warnings.warn(f"{message}\nThe other {len(usable)} are used.", ClagentWarning, stacklevel=2)
+        warn(f"{message}\nThe other {len(usable)} are used.")
     return usable
 
 # %% ../../../nbs/envs/lean/env.ipynb #daac6034
@@ -111,7 +110,7 @@ class LeanEnv(Env):
         toolchain = find_lean(config.lean, config.project)
         if not landlock_version():
             notice = "Without Landlock, Lean has no sandbox: only the list of allowed tactics guards your files."
-            warnings.warn(notice, ClagentWarning, stacklevel=1)
+            warn(notice)
         self._checker = Checker(toolchain, config.seconds, config.megabytes, config.workers, config.keywords)
         path = None if config.path is None else Path(os.path.abspath(os.path.expanduser(config.path)))
         self._problems = _usable(self._checker, path, config.project is not None)

@@ -6,14 +6,13 @@
 __all__ = ['MetaMathQAConfig', 'MetaMathQA']
 
 # %% ../../../nbs/envs/qa/metamathqa.ipynb #ff4e4c37
-import warnings
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
 from ...config.schema import Settings
-from ...core.errors import ClagentWarning, InputError
+from ...core.errors import InputError, warn
 from ...core.optional import check_installed
 from .answers import normalised
 from .math_judge import MAX_ANSWER_CHARS, math_answer, same_math
@@ -59,7 +58,7 @@ def _problems(table: Table) -> list[Question]:
         cause = f"{where} lacks a question, or a final answer of at most {MAX_ANSWER_CHARS} characters"
         if not (rows and table.source.startswith("hf:")):
             raise InputError(f"{cause}. A solution ends with '#### 18', 'The answer is: 18' or '\\boxed{{18}}'.")
-        warnings.warn(f"{cause}. Such rows are left out: {len(parts) - len(rows):,}.", ClagentWarning, 2)
+        warn(f"{cause}. Such rows are left out: {len(parts) - len(rows):,}.")
     links = [(normalised(question), normalised(source)) for question, _, source in rows]
     found = zip(rows, links, assign_splits(_families(links)), strict=True)
     return [Question("", text, "", (gold,), key=key, split=split) for (text, gold, _), (key, _), split in found]

@@ -8,13 +8,12 @@ __all__ = ['TRAITS', 'Passage', 'Objective', 'generated', 'multi_hop', 'document
 # %% ../../../nbs/envs/qa/passages.ipynb #a82b704f
 import random
 import re
-import warnings
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...core.errors import ClagentWarning, InputError
+from ...core.errors import InputError, warn
 from .columns import question_table
 from .questions import questions
 from ...files.documents import read_document
@@ -114,7 +113,7 @@ def _read_folder(root: Path) -> Iterator[tuple[str, str]]:
         except InputError as error:
             unread.append(str(error))
     if unread:
-        warnings.warn(f"{len(unread)} files of {root} are left out. {' '.join(unread[:5])}", ClagentWarning, 2)
+        warn(f"{len(unread)} files of {root} are left out. {' '.join(unread[:5])}")
 
 # %% ../../../nbs/envs/qa/passages.ipynb #d793d488
 def documents(source: str) -> list[Passage]:

@@ -7,7 +7,6 @@ __all__ = ['TableConfig', 'TableEnv']
 
 # %% ../../../nbs/envs/qa/table.ipynb #2cee35db
 import re
-import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -15,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import ConfigDict, Field
 
 from ...config.schema import Settings
-from ...core.errors import ClagentWarning, InputError
+from ...core.errors import InputError, warn
 from .answer_kinds import MAX_LABELS, detect_scoring, few, label_key, placeholders, quantity
 from .answers import answer_key, normalised, number, replied_number
 from .columns import question_table
@@ -109,7 +108,7 @@ def _without_placeholders(rows: list[Question], config: TableConfig, column: str
     missing -= set(map(label_key, config.labels or ()))
     rows = [row if set(map(label_key, row.answers)) - missing else row._replace(answers=(), split=None) for row in rows]
     if blank := [row.where for row in rows if not row.answers]:
-        warnings.warn(f"{blank[0]} has no answer. Such rows are left out: {len(blank):,}.", ClagentWarning, 2)
+        warn(f"{blank[0]} has no answer. Such rows are left out: {len(blank):,}.")
     return rows
 
 
@@ -122,7 +121,7 @@ def _distinct_answers(rows: list[Question]) -> list[str]:
         if earlier is not row and label_key(row.answers[0]) not in map(label_key, earlier.answers):
             clashes.append(f"{row.where} repeats the question of {earlier.where} with another answer")
     if clashes:
-        warnings.warn(f"{clashes[0]}. Such rows: {len(clashes):,}. No policy can win them all.", ClagentWarning, 2)
+        warn(f"{clashes[0]}. Such rows: {len(clashes):,}. No policy can win them all.")
     return [row.answers[0] for row in first.values()]
 
 # %% ../../../nbs/envs/qa/table.ipynb #58de3ee6

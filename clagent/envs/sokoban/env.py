@@ -24,13 +24,8 @@ from .levels import generate_level, parse_level, read_levels
 from .rules import Level, next_push, shortest_solution
 
 # %% ../../../nbs/envs/sokoban/env.ipynb #7daa7cfa
-_FLOOR, _TARGET = "#f3ecdc", "#b7e4b0"
-_TILES = {"#": ("#6b6259", ""), "_": (_FLOOR, ""), "O": (_TARGET, "○"), "X": (_FLOOR, "▣"), "√": (_TARGET, "▣")}
-_TILES |= {"P": (_FLOOR, "☺"), "S": (_TARGET, "☺")}
-
-
 class _SokobanGame(GridGame):
-    _tiles = _TILES
+    _drawing = "sokoban"
     _max_nodes = 1000
     _level: Level
 

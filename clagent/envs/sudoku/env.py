@@ -59,22 +59,6 @@ def _board_text(puzzle: str, cells: list[str]) -> str:
     "The `cells` as they are now, with the givens of `puzzle` marked."
     return _template(puzzle).format(*cells).replace("0", ".")
 
-# %% ../../../nbs/envs/sudoku/env.ipynb #503836cb
-def _board_svg(puzzle: str, cells: list[str], side: int) -> str:
-    box = math.isqrt(side)
-    end = 30 * side + 2
-    parts = [f'<rect width="{end + 2}" height="{end + 2}" fill="white"/>']
-    for line in range(side + 1):
-        at = 30 * line + 2
-        width = 0.5 if line % box else 2
-        parts.append(f'<path d="M2 {at}H{end}M{at} 2V{end}" stroke="black" stroke-width="{width}"/>')
-    for cell, digit in enumerate(cells):
-        if digit != "0":
-            style = 'fill="royalblue"' if puzzle[cell] == "0" else 'fill="black" font-weight="bold"'
-            parts.append(f'<text x="{cell % side * 30 + 17}" y="{cell // side * 30 + 23}" {style}>{digit}</text>')
-    font = 'font-family="sans-serif" font-size="18" text-anchor="middle"'
-    return f'<svg width="{end + 2}" height="{end + 2}" {font}>{"".join(parts)}</svg>'
-
 # %% ../../../nbs/envs/sudoku/env.ipynb #b2c1f10a
 _USUAL_BLANKS = {4: 8, 9: 32}
 _MOST_BLANKS = {4: 12, 9: 56}
@@ -132,6 +116,8 @@ def _listed(config: SudokuConfig) -> tuple[list[str], int]:
 @register_env("MediumSudoku", blanks=40)
 class Sudoku(Env):
     "Fill a 4×4 or 9×9 grid, one digit a move."
+
+    _drawing = "sudoku"
 
     def __init__(self, config: SudokuConfig) -> None:
         super().__init__(config)
@@ -194,6 +180,3 @@ class Sudoku(Env):
 
     def render(self) -> str:
         return _board_text(self.puzzle, self._cells)
-
-    def _repr_html_(self) -> str:
-        return _board_svg(self.puzzle, self._cells, self.side)

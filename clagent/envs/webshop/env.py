@@ -7,7 +7,6 @@ __all__ = ['WebShopConfig', 'WebShop']
 
 # %% ../../../nbs/envs/webshop/env.ipynb #85070b2f
 import re
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -15,7 +14,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from ...config.schema import Settings
-from ...core.errors import ClagentWarning, InputError
+from ...core.errors import InputError, warn
 from ..base import Env, Split, split_by_key
 from ..registry import register_env
 from .catalogue import Product, generate_catalogue, read_catalogue
@@ -72,7 +71,7 @@ def _shop(config: WebShopConfig) -> Shop:
         raise InputError(f"{config.path} gives no goals: {cause}.")
     if shop.left_out:
         counts = f"{len(shop.left_out):,} of {len(shop.left_out) + len(shop.goals):,}"
-        warnings.warn(f"WebShop leaves out {counts} goals: no product satisfies them.", ClagentWarning, stacklevel=2)
+        warn(f"WebShop leaves out {counts} goals: no product satisfies them.")
     return shop
 
 # %% ../../../nbs/envs/webshop/env.ipynb #90aeb2db
