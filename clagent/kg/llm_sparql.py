@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from ..core.records import Completer
 from .state import QueryStage, QuestionState
 from ..rdf.names import ox
-from ..rdf.schema import Schema, fits
+from ..rdf.schema import Schema
 from ..rdf.sparql import QueryError, run_table, sparql_condition
 from ..reading.reader import Reading
 
@@ -23,21 +23,46 @@ def _namespace(schema: Schema) -> str:
     return Counter(spaces).most_common(1)[0][0] if schema.relations else ""
 
 
-def _schema_lines(schema: Schema) -> Iterator[str]:
-    def short(node: object) -> str:
-        return re.sub(rf"^<{re.escape(space)}(\w+)>$", r"v:\1", str(node))
-
-    def kinds(domain: int) -> str:
-        having = (kind for kind, members in schema.classes.items() if fits(members, domain))
-        return "|".join(short(kind) for kind in having if kind in schema.subclasses[kind]) or "[]"
-
-    space = _namespace(schema)
-    for name, relation in sorted(schema.relations.items(), key=lambda item: -item[1].triples):
-        is_value = relation.scale or isinstance(relation.example, ox.Literal)
-        end = f"({relation.scale or 'text'})" if is_value else kinds(relation.objects)
-        yield f"{kinds(relation.subjects)} {short(schema.graph.relations[name])} {end}"
+def _short(schema: Schema, node: object) -> str:
+    return re.sub(rf"^<{re.escape(_namespace(schema))}(\w+)>$", r"v:\1", str(node))
 
 
+def _variable(node: object) -> str:
+    return "?" + (re.findall(r"\w+", str(node), re.ASCII) or ["x"])[-1].lower()
+
+
+def _pattern(schema: Schema, name: str) -> str:
+    def commonest(domain: int, otherwise: object) -> str:
+        shared = {kind: (members & domain).bit_count() for kind, members in schema.classes.items()}
+        return _variable(max(shared, key=shared.__getitem__) if any(shared.values()) else otherwise)
+
+    relation, node = schema.relations[name], schema.graph.relations[name]
+    start = commonest(relation.subjects, "thing")
+    if relation.scale or isinstance(relation.example, ox.Literal):
+        return f"{start} {_short(schema, node)} {_variable(node)} . # {relation.scale or 'text'}"
+    end = commonest(relation.objects, node)
+    return f"{start} {_short(schema, node)} {end}{'2' * (end == start)} ."
+
+
+_LISTED = 12
+
+
+def _relations(state: QuestionState, text: str) -> Iterator[str]:
+    "The patterns that `text` is likeliest to need: those that it names, then those of the things that it names."
+    schema, mentions = state.parts.reader.schema, state.parts.reader.mentions(text, {})[1]
+    costs = {each.relation: each.cost for each in sorted(mentions, key=lambda each: -each.cost) if each.relation}
+    close = [each for each in mentions if each.cost < 1]
+    domains = [schema.domain(each.nodes) for each in close if each.kind == "thing"]
+    domains += [schema.classes.get(each.nodes[0], 0) for each in close if each.kind == "class"]
+
+    def rank(name: str) -> tuple[float, int]:
+        relation = schema.relations[name]
+        touched = sum(bool(domain & (relation.subjects | relation.objects)) for domain in domains)
+        return costs.get(name, 1.5) - 0.4 * touched, -relation.triples
+
+    return (_pattern(schema, name) for name in sorted(schema.relations, key=rank)[:_LISTED])
+
+# %% ../../nbs/kg/llm_sparql.ipynb #d3fc8c4d
 def _named(state: QuestionState, text: str) -> Iterator[str]:
     "The nodes that `text` names."
     words, mentions = state.parts.reader.mentions(text, {})
@@ -55,18 +80,8 @@ def _named(state: QuestionState, text: str) -> Iterator[str]:
                 yield f"{name} is {' or '.join(map(str, nodes))}."
 
 # %% ../../nbs/kg/llm_sparql.ipynb #3a9181ef
-_LISTED, _TURNS = 40, 4
-_INSTRUCTION = """Answer the question with one SPARQL SELECT or ASK query. The prefixes v: and rdfs: are declared.
-To see more of the schema, or the IRI of a name, reply LOOKUP and some words. The graph has these relations:"""
-
-
-def _looked_up(state: QuestionState, words: str) -> str:
-    lines = [
-        line
-        for line in _schema_lines(state.parts.reader.schema)
-        if any(w in line.lower() for w in words.lower().split())
-    ]
-    return "\n".join([*_named(state, words), *lines[:_LISTED]]) or "Nothing has that name."
+def _looked_up(state: QuestionState, text: str) -> str:
+    return "\n".join(["Relations:", *_relations(state, text), *_named(state, text)])
 
 
 def _query_in(reply: str) -> str:
@@ -77,7 +92,7 @@ def _query_in(reply: str) -> str:
 
 def _tried(state: QuestionState, query: str) -> str:
     kg, schema = state.parts.kg, state.parts.reader.schema
-    known = set(re.findall(r"\bv:\w+", " ".join(_schema_lines(schema))))
+    known = {_short(schema, node) for node in [*schema.graph.relations.values(), *schema.classes]}
     stray = ", ".join(sorted(set(re.findall(r"\bv:\w+", query)) - known))
     query = f"PREFIX v: <{_namespace(schema)}>\n{query}"
     try:
@@ -95,10 +110,33 @@ def _tried(state: QuestionState, query: str) -> str:
     return f"It gives {len(table.rows)} rows: {', '.join(table.values[:5])}\nReply DONE, or with a better query."
 
 # %% ../../nbs/kg/llm_sparql.ipynb #871e2c3a
+_TURNS = 4
+_INSTRUCTION = """Answer each question with one short SPARQL SELECT or ASK query. Use only the relations that it needs.
+The prefixes v: and rdfs: are declared. To see other relations, or the IRI of a name, reply LOOKUP and some words."""
+_BOOKS = """Relations:
+?book v:writtenBy ?author .
+?book v:pages ?pages . # number
+?author v:bornIn ?town .
+?book v:genre ?genre ."""
+_EXAMPLES = {
+    "Dune Road is <urn:b7>.\nQuestion: Where was the author of Dune Road born?": (
+        "SELECT DISTINCT ?town WHERE { <urn:b7> v:writtenBy ?author . ?author v:bornIn ?town . }"
+    ),
+    "Ida Moss is <urn:a2>.\nQuestion: How many books has Ida Moss written?": (
+        "SELECT (COUNT(DISTINCT ?book) AS ?n) WHERE { ?book v:writtenBy <urn:a2> . }"
+    ),
+    "fable is <urn:g5>.\nQuestion: Which is the longest fable?": (
+        "SELECT ?book WHERE { ?book v:genre <urn:g5> . ?book v:pages ?pages . } ORDER BY DESC(?pages) LIMIT 1"
+    ),
+}
+
+
 def sparql_writer(complete: Completer) -> QueryStage:
     def query(state: QuestionState) -> str:
-        system = "\n".join([_INSTRUCTION, *list(_schema_lines(state.parts.reader.schema))[:_LISTED]])
-        messages = [("system", system), ("user", "\n".join([state.text, *_named(state, state.text)]))]
+        messages = [("system", _INSTRUCTION)]
+        for asked, written in _EXAMPLES.items():
+            messages += [("user", f"{_BOOKS}\n{asked}"), ("assistant", written)]
+        messages.append(("user", f"{_looked_up(state, state.text)}\nQuestion: {state.text}"))
         for turn in range(_TURNS):
             reply = complete(messages, len(state.actions) * _TURNS + turn).text.strip()
             if reply.upper().startswith("DONE") or ("assistant", reply) in messages:

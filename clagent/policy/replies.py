@@ -91,7 +91,7 @@ def chosen_actions(choices: ActionTrie, tokens: Sequence[int]) -> list[str]:
 
 def action_probabilities(choices: ActionTrie, sample: Sample) -> dict[tuple[str, ...], float]:
     "For the first action. The sampler has not told apart actions that leave its path by one token, so they share one."
-    found = {}
+    found: dict[tuple[str, ...], float] = {}
     reached = 1.0
     for token, logprobs in zip(sample.tokens, sample.offered, strict=False):
         if len(choices.next_actions) == 1:

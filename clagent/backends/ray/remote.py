@@ -84,7 +84,7 @@ class RemoteLearner(LocalLearner):
             if tokens != self._tokens:
                 self._start(tokens)
             if self._newer_here or self._sent != adapters.version:
-                state = self.state() if self._newer_here else {"actor/stack": adapters.weights()}
+                state: State = self.state() if self._newer_here else {"actor/stack": adapters.weights()}
                 self._group.call("load", adapters.layout(), on_cpu(state))
             self._newer_here = False
             self._sent = adapters.version
