@@ -14,6 +14,7 @@ from clagent.config.training import Lora, Method
 from clagent.continual.base import make_method
 from clagent.policy.adapters import Adapters, save_peft_adapter
 from clagent.policy.testing import save_tiny_model, tiny_model
+from clagent.stream.load import export_adapter
 
 STEPS, IDS = 25, torch.tensor([[5, 80, 13, 200, 7]])
 
@@ -141,9 +142,12 @@ def test_the_disk_grows_with_the_tasks_and_earlier_checkpoints_still_serve(train
     earlier = long.folder / "checkpoints/global_step_2"
     assert not (earlier / "actor/adapter_model.safetensors").exists()
     assert clagent.evaluate(earlier)["success"] == clagent.evaluate(short.folder)["success"]
-    exported = load_file(clagent.export_adapter(earlier, tmp_path / "adapter") / "adapter_model.safetensors")
+    exported = load_file(export_adapter(earlier, tmp_path / "adapter") / "adapter_model.safetensors")
     expected = load_file(short.folder / "checkpoints/global_step_2/actor/adapter_model.safetensors")
     torch.testing.assert_close(exported, expected, rtol=0, atol=0)
+
+    branch = train("method=olora", "steps_per_task=1", f"resume_checkpoint={earlier}")
+    assert (branch.folder / "checkpoints/global_step_2/actor/adapter_model.safetensors").exists()
 
     with clagent.open_agent(tmp_path / "agent", [f"continual_learning.resume_checkpoint={earlier}"]):
         shutil.rmtree(long.folder)

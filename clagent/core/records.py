@@ -121,7 +121,11 @@ class Episode:
     task_tokens: int = 0  # of the first prompt, without anything that a memory added
     metrics: dict[str, float] = field(default_factory=dict)  # the environment's last `info["metrics"]`
     last_observation: str = ""  # what the last turn led to
-    details: dict[int, dict[str, Any]] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    @cached_property
+    def details(self) -> dict[int, dict[str, Any]]:
+        "What has been noted, by turn. It is no field, so a copy or a stored episode does without."
+        return {}
 
     def note(self, **details: Any) -> None:
         "Keep JSON values for `show_episodes`, with the turn that comes next or else with the end."

@@ -32,6 +32,7 @@ class TreeCache:
         self._trunk = trunk
         self.computed = 0  # tokens through the model, ever
         self._store = KeyValues(capacity)
+        self._most = 0  # of its rows that have been in use
         self.clear()
 
     def clear(self) -> None:
@@ -53,6 +54,7 @@ class TreeCache:
     def decoding(self, growth: int, count: int, length: int) -> Iterator[None]:
         "Inside this the tree gains at most `growth` nodes, and `count` branches of `length` have lanes beyond them."
         self._lanes = Lanes(self._store, len(self.tree) + growth, count, length) if length else None
+        self._most = max(self._most, len(self.tree) + growth + count * length if length else 0)
         try:
             yield
         finally:
@@ -72,6 +74,7 @@ class TreeCache:
         if outputs:
             self._below = self._store.write((-1, 1), new, outputs[0])
         self._done = new.stop
+        self._most = max(self._most, new.stop)
         self.computed += len(new)
 
     def prefix_states(self, tokens: Tokens) -> dict[Slot, Tensor]:
@@ -84,7 +87,8 @@ class TreeCache:
 
     def free_keys_values(self) -> None:
         "Give back the memory of the keys and values, if it is much. Only `trunk_outputs` works until `clear`."
-        if len(self.tree) > self.capacity // 8:
+        if self._most > self.capacity // 8:
+            self._most = 0
             self._store = KeyValues(self.capacity)
 
     def trunk_outputs(self, tree: PrefixTree) -> Tensor | None:

@@ -10,6 +10,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import islice, takewhile
+from numbers import Integral
 from pathlib import Path
 from typing import cast
 
@@ -97,7 +98,7 @@ def show_episodes(
         raise unknown_name_error("task", str(task), {*run.results.get("tasks", []), *others})
     step = (max(files) if latest is None else latest) if step is None else step
     steps = list(dict.fromkeys(step)) if isinstance(step, Sequence) and step else [step]
-    if missing := [number for number in steps if not isinstance(number, int) or number not in files]:
+    if missing := [number for number in steps if not isinstance(number, Integral) or number not in files]:
         known = f"only of the steps {sorted(files)}"
         raise InputError(f"{run.folder} has no {split} episodes of step {missing[0]!r}, {known}.")
     by_step = {number: _read(run, files[number], task, problem) for number in cast(list[int], steps)}

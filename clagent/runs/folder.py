@@ -128,6 +128,9 @@ def _fresh(job: RunKind) -> Path:
     return folder
 
 
+_LEFT_BEHIND = "episodes/test_0.jsonl", "notebook.ipynb", "wandb/sent.json", "tensorboard/events.*.clagent"
+
+
 def _last_written(run: Run) -> int | None:
     return path.stat().st_mtime_ns if (path := run.folder / "results.json").is_file() else None
 
@@ -144,6 +147,9 @@ def create_run(job: RunKind, out: str | Path | None = None) -> RunFolder:
             if _last_written(run) != earlier:
                 raise InputError(f"Another process is working in {run.folder}.")
             run.make_missing()
+            for pattern in _LEFT_BEHIND if earlier else ():
+                for path in run.folder.glob(pattern):
+                    path.unlink()
             write_text(run.folder / "metrics.jsonl", "")
             write_text(run.folder / "config.yaml", sign_config(job.config, inputs))
             results = {"format": FORMAT, "kind": job.name, "status": "running", **job.initial_results()}

@@ -151,6 +151,7 @@ _BOOKKEEPING = (
     *(f"endpoint.{key}" for key in ("url", "gateway", "concurrency", "timeout", "retries")),
     *("vllm.gpu_memory_utilization", "vllm.adapter_dir", "ray.address", "ray.timeout"),
     "continual_learning.resume_checkpoint",
+    "micro_batch_tokens",
     "plugins",
     "trust",
 )
@@ -163,7 +164,8 @@ def _flat(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 def result_settings(config: Config) -> dict[str, Any]:
     "The settings that decide a run's results, by their dotted keys. Secrets are not among them."
-    return {key: value for key, value in _flat(redacted(config).model_dump(mode="json")) if key not in _BOOKKEEPING}
+    settings = {key: value for key, value in _flat(redacted(config).model_dump(mode="json")) if key not in _BOOKKEEPING}
+    return settings | {"sampler": "local"} if config.sampler == "auto" else settings
 
 
 def initial_config(run: Run) -> Config:

@@ -23,6 +23,7 @@ from ..rl.step import train_step
 from ..runs.episodes import save_episodes
 from ..runs.folder import RunFolder
 from ..runs.loop import TrainingLoop, seeded
+from ..runs.shared_adapters import shared_files
 from .agent import Agent, BaseAgent, make_agent
 from .health import HealthMonitor
 from .plan import Plan
@@ -104,6 +105,9 @@ class StreamTrainer:
                         row |= self._step(index, self.loop.step)
                 if self.loop.step == stage.steps[-1] != self._ended and (sequential or stage is stages[-1]):
                     self._end_task(index)
+            if shared_files(self.loop.checkpoint):  # a branch with no step left to take
+                self._tag = stages[-1].task_at(self.loop.step)
+                self.loop.save()
         except RunError as error:
             raise RunError(f"Stopped at step {self.loop.step}: {error}") from error
         self.run.record(**transfer_metrics(self.scores.success, len(stages), sequential))

@@ -33,6 +33,7 @@ def shard(policy: Policy, device: torch.device) -> None:
     adapters = set(policy.adapters.weights().values())
     frozen = {weight for block in blocks(model) for weight in block.parameters()} - adapters
     whole = set(model.parameters()) - frozen
+    del frozen  # FSDP moves each of these to the device, where it stays for as long as anything refers to it
     for module in [*blocks(model), model.base_model]:
         fully_shard(module, mesh=mesh, ignored_params=whole)
     model.to(device)

@@ -15,6 +15,7 @@ import pickle
 import random
 import subprocess
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
@@ -142,7 +143,7 @@ def _ends(make: _Make) -> None:
     _warn(f"No episode was seen to end. {advice}")
 
 # %% ../../../nbs/envs/check/main.ipynb #a5e4e67c
-_MOST_STEPS = 20_000
+_MOST_STEPS, _MOST_SECONDS = 20_000, 20
 
 
 def _search(probe: Probe, seed: int, luck: int, budget: Iterator[int]) -> bool | None:
@@ -167,9 +168,11 @@ def _can_be_won(make: _Make) -> None:
     probe.reset(0)
     if probe.env.blocking or not probe.texts("actions") or probe.texts("solve") is not None:
         return
-    if any(list(episode(probe, seed, luck=seed))[-1][1].success for seed in range(100)):
+    deadline = time.monotonic() + _MOST_SECONDS
+    budget = itertools.takewhile(lambda _: time.monotonic() < deadline, range(_MOST_STEPS))
+    plays = (list(episode(probe, seed, luck=seed)) for seed in itertools.islice(budget, 100))
+    if any(trace[-1][1].success or probe.gives_credit for trace in plays):
         return
-    budget = iter(range(_MOST_STEPS))
     searches = (_search(probe, seed, seed, budget) for seed in range(20))
     if (found := next((won for won in searches if won is not False), False)) is None:
         return _warn("No episode was seen to be won. Define solve() to show that one can be.")

@@ -109,6 +109,7 @@ class Probe:
     def __init__(self, env: Env, seconds: float) -> None:
         self.env = env
         self._seconds = seconds
+        self.gives_credit = False  # a step has had a score that takes the place of success
 
     def call(self, method: str, *arguments: Any) -> Any:
         call = f"{method}({', '.join(map(short, arguments))})"
@@ -137,9 +138,11 @@ class Probe:
     def step(self, action: str) -> Step:
         result = self.call("step", action)
         try:
-            return _as_step(result)
+            step = _as_step(result)
         except ContractViolation as finding:
             raise ContractViolation(f"{finding}{place(self.env.step)}") from None
+        self.gives_credit |= any(str(name).startswith("score/") for name in result[3].get("metrics") or ())
+        return step
 
     def texts(self, method: str) -> list[str] | None:
         "The result of `actions` or `solve`."
