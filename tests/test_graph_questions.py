@@ -59,6 +59,13 @@ def test_three_columns_are_read_as_turtle_is(tmp_path, university):
         ("Which professors are untenured?", 'I could not use "untenured".'),
         ("Is the youngest student from Spain?", 'I could not use "youngest".'),
         ("Which professors were hired last year?", "I could not use"),
+        ("Which professors do not teach more than 1 course?", "I could not use"),
+        ("How many salaries are above 70000?", "I could not use"),
+        ("Are the professors tenured?", "I could not use"),
+        ("Which students take just Genetics?", 'I could not use "just".'),
+        ("Which students take every course?", 'I could not use "every".'),
+        ("Which courses have between 2 and 6 hundred credits?", "I could not use"),
+        ("Which professors earn more than 60.000?", "I could not use"),
         ("What is the salary of Gomez?", "Which Gomez do you mean?"),
     ],
 )

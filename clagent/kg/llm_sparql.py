@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ..core.records import Completer
+from ..core.thoughts import split_thought
 from .state import QueryStage, QuestionState
 from ..rdf.names import ox
 from ..rdf.schema import Schema
@@ -84,29 +85,36 @@ def _looked_up(state: QuestionState, text: str) -> str:
     return "\n".join(["Relations:", *_relations(state, text), *_named(state, text)])
 
 
-def _query_in(reply: str) -> str:
-    fenced = re.search(r"```(?:sparql)?(.*?)(?:```|$)", reply, re.S | re.I)
-    bare = re.search(r"^(?:PREFIX|SELECT|ASK)\b.*?(?=(?<=[}\d)])\n\n[A-Z][a-z]|\Z)", reply, re.S | re.M)
-    return (fenced[1] if fenced else bare[0] if bare else reply).strip()
+def _query_in(reply: str) -> str | None:
+    reply = re.sub(r"\s*\bDONE\W*$", "", reply)
+    fenced = re.findall(r"```(?:(?!select|ask|prefix)\w*)(.*?)(?:```|$)", reply, re.S | re.I)
+    bare = re.search(r"\b(?:PREFIX|SELECT|ASK)\b.*?(?=(?<=[}\d)])\n\n[A-Z][a-z]|\Z)", reply, re.S)
+    return str(fenced[-1]).strip() if fenced else bare[0] if bare else None
+
+
+def _unknown_names(state: QuestionState, prefix: str, query: str) -> list[str]:
+    def is_there(name: str) -> bool:
+        asked = f"{prefix} ASK {{ {{ {name} ?a ?b }} UNION {{ ?a {name} ?b }} UNION {{ ?a ?b {name} }} }}"
+        return run_table(state.parts.graph, asked, state.parts.kg.sparql_seconds, 1).values == ["true"]
+
+    names = re.findall(r"\bv:\w+|<\w+:[^<>\s]*>", re.sub(r'(?i)PREFIX\s+\w*:\s*<[^>]*>|"[^"]*"', "", query))
+    return [name for name in dict.fromkeys(names) if "XMLSchema#" not in name and not is_there(name)]
 
 
 def _tried(state: QuestionState, query: str) -> str:
-    kg, schema = state.parts.kg, state.parts.reader.schema
-    known = {_short(schema, node) for node in [*schema.graph.relations.values(), *schema.classes]}
-    stray = ", ".join(sorted(set(re.findall(r"\bv:\w+", query)) - known))
-    query = f"PREFIX v: <{_namespace(schema)}>\n{query}"
+    kg, prefix = state.parts.kg, f"PREFIX v: <{_namespace(state.parts.reader.schema)}>\n"
     try:
-        table = run_table(state.parts.graph, query, kg.sparql_seconds, kg.sparql_rows)
+        table = run_table(state.parts.graph, prefix + query, kg.sparql_seconds, kg.sparql_rows)
+        if unknown := _unknown_names(state, prefix, query):
+            return f"The graph has no {', '.join(unknown[:5])}.\nWrite the query again."
     except QueryError as error:
         return f"The query failed: {error}\nWrite it again."
-    if table.values or not state.execution.values:
-        notice = "A language model wrote this query. Check that it asks what you did."
-        state.reading = Reading(query, table, notices=[notice])
-        state.execution.queries = [query]
-        state.execution.conclude(table.values)
+    notice = "A language model wrote this query. Check that it asks what you did."
+    state.reading = Reading(prefix + query, table, notices=[notice])
+    state.execution.queries = [prefix + query]
+    state.execution.conclude(table.values)
     if not table.values:
-        cause = f"The schema has no {stray}." if stray else "Check each relation's direction, and the IRIs."
-        return f"It gives nothing. {cause}\nReply with a better query, or DONE."
+        return "It gives nothing. Check each relation's direction.\nReply with a better query, or DONE."
     return f"It gives {len(table.rows)} rows: {', '.join(table.values[:5])}\nReply DONE, or with a better query."
 
 # %% ../../nbs/kg/llm_sparql.ipynb #871e2c3a
@@ -138,11 +146,12 @@ def sparql_writer(complete: Completer) -> QueryStage:
             messages += [("user", f"{_BOOKS}\n{asked}"), ("assistant", written)]
         messages.append(("user", f"{_looked_up(state, state.text)}\nQuestion: {state.text}"))
         for turn in range(_TURNS):
-            reply = complete(messages, len(state.actions) * _TURNS + turn).text.strip()
-            if reply.upper().startswith("DONE") or ("assistant", reply) in messages:
+            reply = split_thought(complete(messages, len(state.actions) * _TURNS + turn).text)[1].strip()
+            written = _query_in(reply)
+            if (reply.upper().startswith("DONE") and not written) or ("assistant", reply) in messages:
                 break
-            words = reply.removeprefix("LOOKUP")
-            result = _looked_up(state, words) if words != reply else _tried(state, _query_in(reply))
+            looks_up = reply.upper().startswith("LOOKUP")
+            result = _looked_up(state, reply[len("LOOKUP") :]) if looks_up else _tried(state, written or reply)
             messages += [("assistant", reply), ("user", result)]
         if not state.reading:
             state.notices.append("The model wrote no query that ran.")

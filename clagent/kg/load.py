@@ -133,12 +133,17 @@ def evaluate_graph_agent(folder: str | Path, overrides: Sequence[str] = (), base
 def score_questions(agent: GraphAgent, path: str) -> list[dict[str, Any]]:
     "For each question, the F1 of the TEXT2SPARQL challenge: over all cells, and by IRIs if the file has them."
     rows, graph = [], agent.parts.graph
-    for question in read_questions(path, graph):
+    questions = list(read_questions(path, graph))
+    if empty := [str(number) for number, each in enumerate(questions, 1) if not (each.answers or each.terms)]:
+        warn(f"These questions of {path} have no gold answer on this graph, and score 0: {', '.join(empty[:20])}.")
+    for question in questions:
         answer = agent.ask(question.text, lambda asked, hint=question.hint: hint)  # type: ignore[misc]
         if question.terms and answer.sparql and answer.values:
             f1 = set_f1(run_table(graph, answer.sparql, 120, 200_000, cut=True).terms, question.terms)
         else:
-            f1 = set_f1(spelt_as(graph, answer.values, question.answers), question.answers)
+            truths = {"yes": "true", "no": "false"} if answer.values in (["true"], ["false"]) else {}
+            gold = [truths.get(text.lower(), text) for text in question.answers]
+            f1 = set_f1(spelt_as(graph, answer.values, gold), gold)
         rows.append({"question": question.text, "f1": f1, "answered": bool(answer.values), "sparql": answer.sparql})
     return rows
 

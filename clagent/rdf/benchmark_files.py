@@ -24,7 +24,7 @@ from .sparql import QueryError, run_table
 # %% ../../nbs/rdf/benchmark_files.ipynb #6d7e4b2c
 class _Wording(BaseModel):
     language: str = "en"
-    string: str
+    string: str | None = None
 
 
 class _Term(BaseModel):
@@ -41,7 +41,7 @@ class _Result(BaseModel):
 
 
 class _Entry(BaseModel):
-    question: dict[str, str] | list[_Wording]
+    question: dict[Any, str | None] | list[_Wording]  # YAML reads the key `no` as false
     query: dict[str, Any] = {}
     answers: list[_Result] = []
 
@@ -50,7 +50,9 @@ class _Entry(BaseModel):
         by_language = (
             self.question if isinstance(self.question, dict) else {w.language: w.string for w in self.question}
         )
-        return by_language.get("en") or next(iter(by_language.values()), "")
+        wordings = {str(language).lower(): text for language, text in by_language.items() if text}
+        english = (text for language, text in wordings.items() if language.partition("-")[0] == "en")
+        return next(english, next(iter(wordings.values()), ""))
 
 # %% ../../nbs/rdf/benchmark_files.ipynb #ba199093
 _SECONDS, _ROWS = 120, 200_000
@@ -70,6 +72,8 @@ def entries_in(path: str) -> list[Any] | None:
 
 
 def _terms(entry: _Entry, graph: StaticGraph) -> list[str]:
+    if not (entry.answers or entry.query.get("sparql")):
+        raise InputError("it has neither a query nor answers.")
     if not entry.answers:
         return run_table(graph, str(entry.query.get("sparql", "")), _SECONDS, _ROWS).terms
     truths = [str(result.boolean).lower() for result in entry.answers if result.boolean is not None]

@@ -55,6 +55,9 @@ def _totals(draft: Draft, noun: Use) -> None:
             function = draft.take(other).mention.cue if value is not None else function
             draft.left = [each for each in draft.left if each is not other or other.mention.cue == "avg"]
         if value is not None:
+            is_tested = any(test.measure.variable == value for test in program.tests)
+            if function == "count" and (is_tested or parse.before(use) in ("different", "distinct", "unique")):
+                raise Unread(cue)  # "how many salaries" are then counted, where "how many credits" are added up
             single = any(len(parse.pattern.variables[v].nodes) == 1 for v in use.variables)
             function = function if function != "count" else "" if single else "sum"
             found.append((use, value, function, ""))

@@ -8,8 +8,10 @@ __all__ = ['OPPOSITE', 'add_value_test', 'add_other_test', 'add_ranking']
 # %% ../../nbs/reading/comparisons.ipynb #5391ab50
 from typing import NamedTuple
 
+from ..rdf.names import local_name
 from . import english
 from .draft import COUNTING, NUMBERS, TIMES, Draft, Unread, cued, measure_of
+from .english import name_words
 from .parse import head
 from .patterns import Use
 from .programs import Measure, Ranking, Test
@@ -18,14 +20,18 @@ from .programs import Measure, Ranking, Test
 OPPOSITE = {">": "<=", "<": ">=", ">=": "<", "<=": ">", "=": "!="}
 
 
+_WITHOUT_MULTIPLES = "eur", "usd", "percent"
+
+
 def _check_unit(draft: Draft, unit: Use | None, measure: Measure) -> None:
-    edges = [edge for edge in draft.program.pattern.edges if edge.object == measure.variable]
-    stated = {
-        english.UNITS.get(word.removesuffix("s"), english.UNITS.get(word))
-        for e in edges
-        for word in english.name_words(e.relation)
+    "The relation's name has to state the unit. Money and an age in years do without."
+    graph = draft.parse.schema.graph
+    nodes = (graph.relations[e.relation] for e in draft.program.pattern.edges if e.object == measure.variable)
+    words = {
+        word for node in nodes for name in [local_name(node.value), *graph.labels(node)] for word in name_words(name)
     }
-    if unit and stated - {None} and unit.mention.value not in stated:
+    stated = {english.UNITS.get(word.removesuffix("s"), english.UNITS.get(word)) for word in words} - {None}
+    if unit and unit.mention.value not in (stated or {*_WITHOUT_MULTIPLES, *["year"] * ("age" in words)}):
         raise Unread(unit)
 
 
@@ -47,6 +53,11 @@ def _bound(draft: Draft, value: Use) -> _Bound:
         earlier = [use for use in draft.left if use.mention.cue == "comparative" and use.mention.start < start]
         cue = draft.take(earlier[-1]) if earlier else None
     upper = draft.next_to(value, cued("value")) if cue and cue.mention.cue == "between" else None
+    if upper and [draft.parse.lower[use.mention.end - 1] in english.MAGNITUDES for use in (value, upper)] == [
+        False,
+        True,
+    ]:
+        raise Unread(value, upper)  # "between 2 and 6 million" may begin at 2
     trailing = draft.next_to(upper or value, cued("unit"))
     last = trailing or upper or value
     if not cue and (cue := draft.next_to(last, cued(">=", "<="))):

@@ -24,18 +24,19 @@ PREPOSITIONS = words_in("of in on at to for from by with as into within among ac
 GRAMMAR = AUXILIARIES | PREPOSITIONS
 GRAMMAR |= words_in("""a an the this that these those there it its they them their he him his she her we us our ours i
     me my you your 's , and or both either also all any some anyone anybody anything someone somebody something
-    everyone everybody be been being having what which who whom whose when where how much than please just currently
+    everyone everybody be been being having what which who whom whose when where how much than please currently
     still ever but while together then so whole entire respective corresponding one ones""")
 LIGHT_AFTER = {  # words that are light only after certain others. "" is the start of the question.
     **dict.fromkeys(["different", "distinct", "unique", "various", "other"], "many of the which what all any"),
     **dict.fromkeys(["need", "want", "like"], "i we would"),
     "only": "me show list give",
+    "just": "me show list give i we need want",
     "out": "come comes came find",
     "about": "me know information details",
     "all": "list show me give find name count get display are is do does of for across in among over with from",
 }
 LIGHT_VERBS = words_in("""get got take took taken come came go went offer provide belong contain include use hold held
-    keep kept make made exist know known need want like list show give tell name find found display return see look
+    keep kept make made exist know known need want like list show give tell name find display return see look
     locate situate base live lie sit stand appear feature assign associate link relate connect call involve record
     available possess carry do done put place spend work serve last run""")
 LIGHT_NOUNS = words_in("thing item entry entity record people person kind type sort detail information value name")
@@ -137,6 +138,7 @@ _OPPOSITES = """birth / death|start begin open hire join found / end finish clos
     win / lose fail|pass enrol enroll / fail|home / away|full / part|
     arrive / depart|father husband son brother male / mother wife
     daughter sister female|parent / child|import / export|first / last|width / height|width / depth|height / depth|
+    length / width height depth weight|
     height / weight|width / weight|latitude / longitude|borrow / lend|minimum min / maximum max"""
 _SIDES = [[set(map(stem, side.split())) for side in pair.split("/")] for pair in _OPPOSITES.split("|")]
 

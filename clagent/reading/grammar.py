@@ -163,11 +163,24 @@ def _kind_cost(parse: Parse) -> float:
     return 0.3 * bool(names_a_kind and parse.after(first) != "of")
 
 
+def _is_far_fetched(parse: Parse, place: int, people: Domain) -> bool:
+    "Whether only guesses lead to a variable, of a kind that would need a word."
+    edges, users, guessed = parse.pattern.at(place), parse.users(place), parse.pattern.guessed
+    if not edges or not set(edges) <= set(guessed):
+        return False
+    if not users:  # two things that have something in common
+        return all(edge.object == place for edge in edges) and not parse.cued("same")
+    if people and len(users) == 1 and parse.lower[users[0].mention.start] in ("who", "whom"):
+        return not fits(parse.pattern.variables[place].domain, people) or len(guessed) == len(parse.pattern.edges) > 1
+    return False
+
+
 def grammar_cost(parse: Parse, people: Domain = 0) -> float:
     "What the grammar adds to a pattern's cost, which is infinite if it refuses it. `people` is what 'who' prefers."
     shared = [parse.following(same) or parse.placed[-1] for same in parse.cued("same")]
     if (
         any(_is_misleading(parse, edge) or _doubles_a_relation(parse, edge) for edge in parse.pattern.guessed)
+        or any(_is_far_fetched(parse, place, people) for place in range(len(parse.pattern.variables)))
         or any(use.edge and use.mention.weak and not _is_needed(parse, use.edge) for use in parse.placed)
         or any(_parts_what_belongs_together(parse, *pair) for pair in pairwise(parse.placed))
         or not all(_siblings(parse, use.variables[-1]) for use in shared)

@@ -89,6 +89,8 @@ def _value(text: str) -> str | None:
     if date := re.fullmatch(_DATE, text):
         day = date[1] or date[3]
         return f"{date[4]}-{english.MONTHS.index(date[2]) + 1:02}" + (f"-{day:0>2}" if day else "")
+    if re.fullmatch(r"[1-9]\d{0,2}\.000", text):  # thousands, to half of the world
+        return None
     text = re.sub(r"^(\d+)k$", r"\1 k", text)
     number, _, magnitude = text.partition(" ")
     number = str(english.NUMBERS.index(number)) if number in english.NUMBERS else number.replace(",", "")
@@ -117,7 +119,8 @@ def is_cue(word: str) -> bool:
 
 
 def is_light(word: str) -> bool:
-    return word in english.GRAMMAR or word in english.LIGHT_AFTER or english.stem(word) in _LIGHT_STEMS
+    is_plain = word in english.GRAMMAR or word in english.LIGHT_AFTER or word == "found"  # but not "founded"
+    return is_plain or english.stem(word) in _LIGHT_STEMS
 
 
 def spans(words: Sequence[Word], longest: int) -> Iterator[tuple[int, int]]:

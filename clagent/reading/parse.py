@@ -77,7 +77,9 @@ def head(parse: Parse) -> Use | None:
         joined = following and following.mention.start == use.mention.end and use.mention.kind != "wh"
         if not (following and joined and not parse.lower[use.mention.end - 1].endswith("s")):
             return use
-        if following.mention.kind == "relation" and parse.after(following) not in ("of", "", "is", "does", "has"):
+        is_verb = parse.lower[following.mention.start].endswith("ed") and not parse.after(following)
+        is_verb |= parse.after(following) not in ("of", "", "is", "does", "has")
+        if following.mention.kind == "relation" and is_verb:
             return use
     return None
 

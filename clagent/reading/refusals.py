@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from .draft import Draft
-from .mentions import Mention
-from .patterns import Use
+from .english import AUXILIARIES, LIGHT_VERBS, stem
+from .mentions import LOOSE, Mention
+from .patterns import Use, gap
 
 # %% ../../nbs/reading/refusals.ipynb #59832507
 def _word(draft: Draft, text: str) -> Use:
@@ -24,14 +25,15 @@ def _alternatives(draft: Draft) -> Iterator[Use]:
     "'Or' has to stand between two names for one variable, or be denied as a whole."
     parse = draft.parse
     inside = {place for use in parse.pattern.uses for place in range(use.mention.start, use.mention.end)}
-    for first, second in pairwise(parse.placed):
+    chooses = parse.is_yes_or_no and "either" not in parse.lower  # "Is it A or B?" wants neither yes nor no
+    for first, second in () if chooses else pairwise(parse.placed):
         if (second.mention.kind == "thing" and first.variables[-1:] == second.variables) or (
             first.edge and second.mention.kind == "thing" and first.mention.kind == "kind"
         ):
             inside.update(range(first.mention.end, second.mention.start))
     if any(word == "or" and place not in inside for place, word in enumerate(parse.lower)):
         yield _word(draft, "or")
-    if "both" in parse.lower and draft.program.negated:
+    if "both" in parse.lower and (draft.program.negated or "and" not in parse.lower[parse.lower.index("both") :]):
         yield _word(draft, "both")
     values = {edge.object: (edge.subject, edge.relation) for edge in draft.program.pattern.edges}
     tested = [(test.operator, values.get(test.measure.variable)) for test in draft.program.tests]
@@ -53,6 +55,9 @@ def _degrees(draft: Draft) -> Iterator[Use]:
         yield from (use for use in parse.cued("comparative") if use.mention.start == 2)
 
 
+_LIGHT_VERBS = set(map(stem, LIGHT_VERBS))
+
+
 def _circumstances(draft: Draft) -> Iterator[Use]:
     "'When' and 'where' ask about the question's last verb or noun, and not about any date that its subject has."
     parse = draft.parse
@@ -60,7 +65,9 @@ def _circumstances(draft: Draft) -> Iterator[Use]:
     if parse.lower[first.mention.start] in ("when", "where") and first.edge:
         verbs = [use for use in parse.placed[1:] if use.mention.kind == "relation" and parse.after(use) != "of"]
         places = [use for use in verbs if use.variables[1] == first.edge.subject and not parse.scale(first.edge.object)]
-        of_another = verbs and not places and not any(use.edge == first.edge for use in verbs)
+        of_another = bool(verbs) and not places and not any(use.edge == first.edge for use in verbs)
+        gaps = (gap(parse.words, one, other.mention) for one, other in pairwise(parse.placed[1:]))
+        of_another |= not verbs and any(stem(word) in _LIGHT_VERBS for words in gaps for word in words)
         if of_another or (parse.before(last) == "'s" and first.edge.subject not in last.variables):
             yield first
 
@@ -71,6 +78,82 @@ def _sharing(draft: Draft) -> Iterator[Use]:
     if not any(variable.nodes for variable in parse.pattern.variables):
         yield from parse.cued("same")
 
+# %% ../../nbs/reading/refusals.ipynb #bb4d55ec
+def _denied_measures(draft: Draft) -> Iterator[Use]:
+    "As in 'do not own more than two ships' and 'is not the longest'."
+    program = draft.program
+    sides = (program.pattern.beyond(edge, end) for edge in program.negated for end in edge.ends)
+    denied = {variable for side in sides if program.root not in side for variable in side}
+    measures = [test.measure for test in program.tests if test.measure.function]
+    measures += [program.ranking.measure] if program.ranking else []
+    if any(measure.variable in denied for measure in measures):
+        yield from draft.parse.cued("not")
+
+
+def _universals(draft: Draft) -> Iterator[Use]:
+    "As in 'Are the ferries active?' and 'Which ships visit every port?'."
+    parse, first = draft.parse, draft.parse.placed[0]
+    is_plural = parse.lower[0] in ("are", "were", "do", "have") and parse.lower[first.mention.end - 1].endswith("s")
+    is_bare = set(parse.lower[1 : first.mention.start]) <= {"the", "our"}
+    if parse.is_yes_or_no and is_plural and is_bare and first.mention.kind == "class":
+        yield first
+    is_summary = draft.program.totals or any(column.function for column in draft.program.columns)
+    for cue in () if is_summary or draft.program.ranking else parse.cued("each"):
+        if parse.lower[cue.mention.start] == "every" and parse.before(cue) not in (
+            "",
+            "for",
+            "of",
+            "list",
+            "show",
+            "me",
+        ):
+            yield cue
+
+
+def _cycles(draft: Draft) -> Iterator[Use]:
+    "As in 'Which ships visit their home port?'."
+    parse = draft.parse
+    for use in parse.placed:
+        if use.mention.kind == "relation" and parse.after(use) in ("their", "its", "his", "her"):
+            yield _word(draft, parse.after(use))
+
+# %% ../../nbs/reading/refusals.ipynb #d6f8fed4
+def _kinds(draft: Draft) -> Iterator[Use]:
+    "'What kind of ship is it?' asks for a class, where 'What kind of cargo does it carry?' asks for a thing."
+    parse = draft.parse
+    for use in (use for use in parse.placed if use.mention.kind == "class" and use.mention.start > 1):
+        word, link = parse.lower[use.mention.start - 2 : use.mention.start]
+        is_divided = len(parse.schema.subclasses.get(use.mention.nodes[0], ())) > 1
+        is_light = not any(other.mention.start == use.mention.start - 2 for other in parse.placed)
+        is_kind = is_light and link == "of" and word.removesuffix("s") in ("kind", "type", "sort")
+        if is_kind and (is_divided or parse.after(use) in ("is", "was")):
+            yield _word(draft, word)
+
+
+def _statements(draft: Draft) -> Iterator[Use]:
+    "'Ada is taught by Bo?' is not asking who teaches her, and 'Who ... and who ...?' is two questions."
+    parse, first = draft.parse, draft.parse.placed[0]
+    asks = {"what", "which", "who", "whom", "where", "when", "how"} & set(parse.lower)
+    if first.mention.kind == "thing" and not (first.mention.start or asks) and parse.after(first) in AUXILIARIES:
+        yield first
+    if parse.lower[0] == "who" and ("and", "who") in pairwise(parse.lower):
+        yield _word(draft, "and")
+
+
+def _loose_words(draft: Draft) -> Iterator[Use]:
+    "A word that is only similar may not repeat what is known of a thing, nor be an attribute of some other thing."
+    parse = draft.parse
+    for use in (use for use in parse.placed if use.mention.cost > LOOSE):
+        others = [other.mention.nodes for other in parse.users(use.variables[0]) if other is not use]
+        repeats = use.mention.kind == "class" and use.mention.nodes in others
+        is_value = use.edge is not None and parse.scale(use.edge.object) and parse.after(use) == "of"
+        if repeats or (use.edge and is_value and len(parse.users(use.edge.subject)) == 1):
+            yield use
+
+
+_CHECKS = [_alternatives, _degrees, _circumstances, _sharing, _denied_measures, _universals, _cycles]
+_CHECKS += [_kinds, _statements, _loose_words]
+
 
 def refused(draft: Draft) -> list[Use]:
-    return [use for check in (_alternatives, _degrees, _circumstances, _sharing) for use in check(draft)]
+    return [use for check in _CHECKS for use in check(draft)]
