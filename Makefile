@@ -99,4 +99,4 @@ reproduce: setup ## The measured figures of the manual
 	.venv/bin/python benchmarks/environments.py
 	.venv/bin/python benchmarks/growth.py
 	.venv/bin/pip install --quiet --constraint requirements.lock --editable ".[bench]"
-	for work in bandit gsm8k sokoban; do .venv/bin/clagent bench $$work --json > figures/bench_$$work.json || exit; done
+	for work in bandit gsm8k long sokoban; do .venv/bin/clagent bench $$work --json > figures/bench_$$work.json || exit; done

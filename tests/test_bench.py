@@ -8,7 +8,8 @@ pytestmark = pytest.mark.scale
 
 
 def test_both_sides_do_the_same_work(cli, tiny, data):
-    done = cli("bench", "--json", f"model_path={tiny}", "lora.rank=2", "es_manager.train={env_groups:2,group_size:4}")
+    words = f"model_path={tiny}", "lora.rank=2", "es_manager.train={env_groups:2,group_size:4}"
+    done = cli("bench", "bandit", "gsm8k", "sokoban", *words, "--json", "--repeats", "1")
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     for name, tolerance in {"bandit": 0, "gsm8k": 0.2, "sokoban": 0}.items():

@@ -31,7 +31,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("nbs/manual/*.md"))]
 SHORT = ["steps_per_task=2", "test_freq=0", "trainer={general_tokens:0,logger:[]}", "lora={rank:2,top_layers:null}"]
 SHORT += ["es_manager={train:{env_groups:2,group_size:2},val:{env_groups:2},test:{env_groups:2}}", "sft.env_groups=2"]
-SHORT += ["actor_rollout_ref.rollout={response_length:4,kv_cache_mb:16}", "kg={steps:1,frames:16,test_limit:4}"]
+SHORT += ["actor_rollout_ref.rollout={response_length:12,kv_cache_mb:16}", "kg={steps:1,frames:16,test_limit:4}"]
 SHORT += ["system.device=cpu"]
 GRAPH = """@prefix : <urn:school:> . @prefix rdfs: <http://www.w3.org/2000/01/rdf-schema#> .
 :ada a :Professor, :Person ; rdfs:label "Ada" ; :teaches :logic .
@@ -65,7 +65,12 @@ def write_files(home, tiny):
     rows.set_axis(["text", "label"], axis=1).to_csv(home / "a.csv", index=False)
     instances = [{"input": text, "output": [f"It is {answer}."]} for text, answer in rows.to_numpy()]
     (home / "task1290_xsum_summarization.json").write_text(json.dumps({"Definition": ["Say."], "Instances": instances}))
-    (home / "mine.ttl").write_text(GRAPH)
+    pupils = ["Dee", "Eli", "Fay", "Gus", "Hal", "Ivy", "Jo", "Kit", "Lev", "Mia"]
+    triples = (f':{name} a :Person ; rdfs:label "{name}" ; :advisor :ada .\n' for name in pupils)
+    (home / "mine.ttl").write_text(GRAPH + "".join(triples))
+    pd.DataFrame({"question": [f"Who advises {n}?" for n in pupils], "answer": "Ada"}).to_csv(
+        "advisors.csv", index=False
+    )
     (home / "answered.csv").write_text("question,answer\nWho is the boss of Bo?,Ada\n")
     query = "SELECT ?x { <urn:school:bo> <urn:school:advisor> ?x }"
     asked = {"id": 1, "question": {"en": "Who is the advisor of Bo?"}, "query": {"sparql": query}}
@@ -131,7 +136,7 @@ def run_commands(block, monkeypatch):
             continue  # how these tests are started, and what tests/test_doctor.py runs
         assert words[0] == "clagent" or words == ["make", "run"]
         if "mine.csv" in str(words):
-            shutil.copy("answered.csv" if words[1] == "kg" else "labels.csv", "mine.csv")
+            shutil.copy("advisors.csv" if words[1] == "kg" else "labels.csv", "mine.csv")
         monkeypatch.setattr("sys.stdin", io.StringIO())
         with mock.patch.dict(os.environ, variables), nullcontext() if "RUN" in str(words) else shortened():
             assert not main(words[1:]), words

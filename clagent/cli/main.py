@@ -195,7 +195,7 @@ def _bench(args: argparse.Namespace) -> None:
     from clagent.speed.command import bench, describe_bench
 
     names, overrides = ([word for word in args.words if ("=" in word) == setting] for setting in (False, True))
-    found = bench(names, overrides, args.peer_batch)
+    found = bench(names, overrides, args.peer_batch, args.repeats)
     print(json.dumps(found) if args.json else describe_bench(found))
 
 
@@ -288,7 +288,10 @@ def _parser() -> argparse.ArgumentParser:
     add_kg(commands.add_parser("kg", help="the knowledge-graph agent"), _kg_train)
     command(_envs, "list the environments").add_argument("words", nargs="*", metavar="plugins=[FILE,...]")
     bench = command(_bench, "time whole training steps beside those of TRL and of padded batches")
-    bench.add_argument("words", nargs="*", metavar="bandit | gsm8k | sokoban | key=value", help="by default, all three")
+    bench.add_argument(
+        "words", nargs="*", metavar="bandit | gsm8k | long | sokoban | key=value", help="by default, all"
+    )
+    bench.add_argument("--repeats", type=int, default=3, metavar="N", help="readings, of which the median counts")
     bench.add_argument("--peer-batch", type=int, metavar="N", help="episodes in one of the peer's backward passes")
     play = command(_play, "play an environment at the terminal", has_json=False)
     play.add_argument("tag", metavar="TAG")

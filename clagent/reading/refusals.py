@@ -86,8 +86,12 @@ def _denied_measures(draft: Draft) -> Iterator[Use]:
     denied = {variable for side in sides if program.root not in side for variable in side}
     measures = [test.measure for test in program.tests if test.measure.function]
     measures += [program.ranking.measure] if program.ranking else []
-    if any(measure.variable in denied for measure in measures):
-        yield from draft.parse.cued("not")
+    parse, counted = draft.parse, [measure.variable for measure in measures if measure.function]
+    for cue in parse.cued("not") if program.negated else ():
+        clauses = (parse.lower[cue.mention.end : use.mention.start] for v in counted for use in parse.users(v))
+        in_its_clause = any(words and {"and", "but"}.isdisjoint(words) for words in clauses)
+        if in_its_clause or any(measure.variable in denied for measure in measures):
+            yield cue
 
 
 def _universals(draft: Draft) -> Iterator[Use]:

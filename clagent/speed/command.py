@@ -43,6 +43,7 @@ _SHORT = "micro_batch_tokens=384"  # larger passes are faster, but take more mem
 WORKLOADS = {
     "bandit": Workload("_1_bandit", (f"{_LENGTH}=1", "eval_tasks=[]"), "trl", 2, 4),
     "gsm8k": Workload("_5_metamathqa", (f"{_LENGTH}=64", _SIZE, _SHORT), "trl", 2, 2),
+    "long": Workload("_5_metamathqa", (f"{_LENGTH}=400", "es_manager.train={env_groups:16,group_size:2}"), "trl", 1, 2),
     "sokoban": Workload("_2_sokoban", ("agent_proxy.reply_mode=choice",), "dense", 1, 2),
 }
 _COMMON = (
@@ -69,7 +70,7 @@ def workload_config(name: str, overrides: Sequence[str]) -> Config:
     refused = [key for key in layer if key not in _ALLOWED_KEYS]
     if refused := refused + [key for key in layer.get("lora", {}) if key == "top_layers"]:
         raise InputError(f"The benchmark cannot give its peers {refused[0]}. It takes {', '.join(_ALLOWED_KEYS)}.")
-    if name == "gsm8k":
+    if WORKLOADS[name].preset == "_5_metamathqa":
         folder = os.environ.get("CLAGENT_TEST_DATA")
         source = str(Path(folder, "gsm8k", "train_first2000.jsonl")) if folder else "hf:openai/gsm8k:main:train"
         overrides = [f"custom_envs.MetaMathQA.env_config.path={json.dumps(source)}", *overrides]
@@ -95,12 +96,21 @@ def time_in_subprocess(trainer: str, config: Config, *arguments: int) -> dict[st
     return found
 
 
-def bench(names: Sequence[str] = (), overrides: Sequence[str] = (), peer_batch: int | None = None) -> dict[str, Any]:
+def _median_of(repeats: int, trainer: str, config: Config, *arguments: int) -> dict[str, Any]:
+    "The reading whose time is the median, with all the times."
+    readings = [time_in_subprocess(trainer, config, *arguments) for _ in range(repeats)]
+    readings.sort(key=lambda reading: reading["seconds"])
+    return readings[repeats // 2] | {"readings": [reading["seconds"] for reading in readings]}
+
+
+def bench(
+    names: Sequence[str] = (), overrides: Sequence[str] = (), peer_batch: int | None = None, repeats: int = 3
+) -> dict[str, Any]:
     "For each workload, the peer's time over ours. Also the updates' share of the machine's rate, and the details."
     if stray := [name for name in names if name not in WORKLOADS]:
         raise unknown_name_error("work", stray[0], WORKLOADS)
-    if peer_batch is not None and peer_batch < 1:
-        raise InputError("--peer-batch has to be at least 1.")
+    if repeats < 1 or (peer_batch is not None and peer_batch < 1):
+        raise InputError("--repeats and --peer-batch have to be at least 1.")
     configs = {name: workload_config(name, overrides) for name in names or WORKLOADS}
     for name, config in configs.items():
         make_plan(config)
@@ -109,11 +119,11 @@ def bench(names: Sequence[str] = (), overrides: Sequence[str] = (), peer_batch: 
     details = {}
     for name, config in configs.items():
         work = WORKLOADS[name]
-        ours = time_in_subprocess("ours", config, work.steps)
+        ours = _median_of(repeats, "ours", config, work.steps)
         host = ours.pop("host")
         batch = peer_batch or work.batch * (1 if host["device"].startswith(("cpu", "mps")) else 8)
         batch = math.gcd(batch, config.es_manager.train.env_groups * config.es_manager.train.group_size)
-        peer = time_in_subprocess(work.peer, config, work.steps, batch) | {"batch": batch, "name": work.peer}
+        peer = _median_of(repeats, work.peer, config, work.steps, batch) | {"batch": batch, "name": work.peer}
         del peer["host"]
         details[name] = {"ours": ours, "peer": peer}
     rows = [sides["ours"] for sides in details.values()]

@@ -25,12 +25,13 @@ from ..policy.onednn import has_onednn, use_onednn
 
 # %% ../../nbs/speed/timing.ipynb #0ae634ac
 def plain_model(config: Config) -> tuple[Any, Chat]:
-    "Its adapter is in the precision of the model, as our adapters' products are."
+    "It has our matrix kernels, and its adapter is in the precision of the model, as our adapters' products are."
     model, tokenizer = load_model(config)
     lora = config.lora
     adapter = LoraConfig("CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules=targets(model, lora))  # type: ignore[arg-type]
     adapted = get_peft_model(model, adapter, autocast_adapter_dtype=False)
     checkpoint_blocks(model, config.system.gradient_checkpointing)
+    use_onednn(model, config.system.onednn)
     return adapted, chat_of(model, tokenizer)
 
 # %% ../../nbs/speed/timing.ipynb #809ea1b5
