@@ -7,6 +7,7 @@ tasks:
 - MiniSokoban
 - MiniFrozenLake
 eval_tasks: []
+objective: rl
 memory: current
 plugins: []
 trust: false
@@ -22,6 +23,7 @@ lora:
 agent_proxy:
   reply_mode: auto
   enable_think: false
+  thought_tokens: 0
   max_turn: null
   max_actions_per_turn: null
   action_sep: '||'
@@ -47,6 +49,8 @@ actor_rollout_ref:
     optim:
       name: adamw
       lr: 0.0004
+      lr_warmup_steps: 0
+      lr_scheduler_type: constant
       betas:
       - 0.9
       - 0.999
@@ -64,9 +68,11 @@ actor_rollout_ref:
     importance_cap: 2.0
   rollout:
     temperature: 2.5
+    top_p: 1.0
     val_kwargs:
       temperature: 0.0
-    max_model_len: 2048
+      top_p: 1.0
+    max_model_len: null
     response_length: 32
     rollout_filter_ratio: 1.0
     state_filter_share: 0.8
@@ -96,15 +102,26 @@ continual_learning:
   reset_optimizer: true
   reset_critic: false
 experience_replay:
-  buffer_size: 20
-  val_frequency: 5
+  buffer_size: 1000
+  refresh: true
+  val_frequency: 0
   max_examples_in_prompt: 3
-  example_selection: random
+  example_selection: similar
+  embedder: sentence-transformers/all-MiniLM-L6-v2
+  context: current
+episodic:
+  action_names: false
+  capacity: 100000
+  neighbours: 16
+  strength: 30.0
+  gamma: 0.9
+  embedder: sentence-transformers/all-MiniLM-L6-v2
   context: current
 mem0:
   top_k: 5
   context: full
   max_writes: 32
+  capacity: 100000
   infer: false
   user_id: default
   embedder: sentence-transformers/all-MiniLM-L6-v2
@@ -117,6 +134,7 @@ graph:
   capacity: 10000
   half_life: 1000.0
   top_k: 3
+  embedder: sentence-transformers/all-MiniLM-L6-v2
   context: full
 kg:
   train: false
@@ -154,6 +172,7 @@ tools:
   search_url: null
   search_key_header: Authorization
   documents: null
+  embedder: null
   allowed_domains: []
   allow_private: false
   graph: geography
@@ -177,7 +196,21 @@ benchmark:
   judge_model: null
   judge_url: null
   keep_text: false
+online:
+  success_threshold: 0.5
+  epochs: 3
+  replay_share: 0.5
+  tolerance: 0.1
+sft:
+  source: solver
+  steps: null
+  env_groups: 16
+  mini_batch_size: null
+  lr: 0.0001
+  model_share: 0.0
+  hint: That is right. Give the same reply again.
 warm_start:
+  adapter_path: null
   steps: 0
   source: solver
   tasks: []
@@ -224,4 +257,5 @@ ray:
   address: null
   device: auto
   workers: null
+  shard_sampling: null
   timeout: 1800.0
