@@ -5,19 +5,18 @@
 # %% auto #0
 __all__ = ['sbatch_options', 'Command', 'slurm_executor', 'run_jobs']
 
-# %% ../../nbs/cli/slurm.ipynb #e2826ed4
+# %% ../../nbs/cli/slurm.ipynb #5313ea97
 import os
 import re
 import shutil
 import signal
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .notebook import stop_requests
 from ..core.errors import InputError, RunError
 from ..core.optional import require
 
@@ -63,7 +62,7 @@ class Command:
         self._status()
         return require("submitit", "slurm").helpers.DelayedSubmission(Command(self.words, self.variables))
 
-# %% ../../nbs/cli/slurm.ipynb #2fdb10ba
+# %% ../../nbs/cli/slurm.ipynb #29fbdea5
 _REQUEUES = 20
 
 
@@ -76,26 +75,25 @@ def slurm_executor(logs: Path, options: Mapping[str, str | bool]) -> Any:
     return executor
 
 
-def run_jobs(executor: Any, commands: Mapping[Path, Command]) -> Iterator[tuple[Path, str | None]]:
+def run_jobs(executor: Any, commands: Mapping[Path, Command], stops: Sized = ()) -> Iterator[tuple[Path, str | None]]:
     "Each folder as its job ends, with the reason if that was not a success."
     errors = require("submitit.core.utils", "slurm")
-    with stop_requests() as stops:
-        try:
-            jobs = dict(zip(commands, executor.submit_array(list(commands.values())), strict=True))
-        except errors.FailedJobError as error:
-            raise InputError(f"Slurm refused the jobs: {error}") from None
-        try:
-            while jobs and not stops:
-                for folder in [folder for folder, job in jobs.items() if job.done()]:
-                    job = jobs.pop(folder)
-                    try:
-                        reason = f"Its process ended with status {status}." if (status := job.result()) else None
-                    except errors.UncompletedJobError:
-                        reason = f"Slurm ended its job ({job.state})."
-                    yield folder, reason and f"{reason} See {job.paths.stdout}"
-                time.sleep(0.5)
-        finally:
-            for job in jobs.values():
-                job.cancel(check=False)
+    try:
+        jobs = dict(zip(commands, executor.submit_array(list(commands.values())), strict=True))
+    except errors.FailedJobError as error:
+        raise InputError(f"Slurm refused the jobs: {error}") from None
+    try:
+        while jobs and not stops:
+            for folder in [folder for folder, job in jobs.items() if job.done()]:
+                job = jobs.pop(folder)
+                try:
+                    reason = f"Its process ended with status {status}." if (status := job.result()) else None
+                except errors.UncompletedJobError:
+                    reason = f"Slurm ended its job ({job.state})."
+                yield folder, reason and f"{reason} See {job.paths.stdout}"
+            time.sleep(0.5)
+    finally:
+        for job in jobs.values():
+            job.cancel(check=False)
     if stops:
         raise RunError("Interrupted, and the jobs are cancelled. The same command continues the sweep.")

@@ -182,7 +182,7 @@ class _Process:
         self._output_thread.join(5)
         return f"Its process ended with status {status}." if status else None
 
-# %% ../../nbs/cli/sweep.ipynb #d7060fd6
+# %% ../../nbs/cli/sweep.ipynb #e8b26116
 def _run_all(waiting: dict[Path, RunKind], gpus: Sequence[str | None]) -> dict[str, str]:
     "Keep every one of `gpus` busy until nothing is waiting. Returns why each failed run failed."
     children = dict[str | None, _Process]()
@@ -215,8 +215,9 @@ def _run_on_slurm(waiting: dict[Path, RunKind], executor: Any) -> dict[str, str]
     commands = {folder: _command(folder, job, shared_gpus=True) for folder, job in waiting.items()}
     failures = dict[str, str]()
     _say(f"Waiting for Slurm. The jobs' output goes to {executor.folder}")
-    for folder, reason in run_jobs(executor, commands):
-        failures |= _ended(folder, reason)
+    with stop_requests() as stops:
+        for folder, reason in run_jobs(executor, commands, stops):
+            failures |= _ended(folder, reason)
     return failures
 
 # %% ../../nbs/cli/sweep.ipynb #3db3298b

@@ -18,10 +18,10 @@ from ..rdf.schema import Schema
 from ..rdf.sparql import QueryError, run_table, sparql_condition
 from ..reading.reader import Reading
 
-# %% ../../nbs/kg/llm_sparql.ipynb #e1561f31
+# %% ../../nbs/kg/llm_sparql.ipynb #b65cc469
 def _namespace(schema: Schema) -> str:
     spaces = (re.sub(r"[^#/:]*$", "", schema.graph.relations[name].value) for name in schema.relations)
-    return Counter(spaces).most_common(1)[0][0] if schema.relations else ""
+    return Counter[str](spaces).most_common(1)[0][0] if schema.relations else ""
 
 
 def _short(schema: Schema, node: object) -> str:
@@ -117,7 +117,7 @@ def _tried(state: QuestionState, query: str) -> str:
         return "It gives nothing. Check each relation's direction.\nReply with a better query, or DONE."
     return f"It gives {len(table.rows)} rows: {', '.join(table.values[:5])}\nReply DONE, or with a better query."
 
-# %% ../../nbs/kg/llm_sparql.ipynb #871e2c3a
+# %% ../../nbs/kg/llm_sparql.ipynb #84b81352
 _TURNS = 4
 _INSTRUCTION = """Answer each question with one short SPARQL SELECT or ASK query. Use only the relations that it needs.
 The prefixes v: and rdfs: are declared. To see other relations, or the IRI of a name, reply LOOKUP and some words."""
@@ -142,8 +142,8 @@ _EXAMPLES = {
 def sparql_writer(complete: Completer) -> QueryStage:
     def query(state: QuestionState) -> str:
         messages = [("system", _INSTRUCTION)]
-        for asked, written in _EXAMPLES.items():
-            messages += [("user", f"{_BOOKS}\n{asked}"), ("assistant", written)]
+        for asked, example in _EXAMPLES.items():
+            messages += [("user", f"{_BOOKS}\n{asked}"), ("assistant", example)]
         messages.append(("user", f"{_looked_up(state, state.text)}\nQuestion: {state.text}"))
         for turn in range(_TURNS):
             reply = split_thought(complete(messages, len(state.actions) * _TURNS + turn).text)[1].strip()
