@@ -1,6 +1,7 @@
 """The graph agent with the real Oxigraph, TorchRL, MiniLM and Chromium."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -227,7 +228,7 @@ TOWNS = r"""@prefix : <urn:x:> .
 @pytest.mark.parametrize("stage", ["planner", "sparql"])
 def test_any_label_is_right_and_the_query_about_a_blank_node_runs(stage, minilm, tmp_path):
     def writer(messages, seed):
-        condition = messages[1][1].partition("with ")[2].removesuffix(".")
+        condition = "".join(re.findall(r"with (FILTER.*)\.", "\n".join(text for _, text in messages)))
         return TextReply(f"SELECT ?town {{ ?topic <urn:x:home%20town> ?town {condition} }}", 0, 0)
 
     (tmp_path / "towns.ttl").write_text(TOWNS)
