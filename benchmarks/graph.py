@@ -78,7 +78,7 @@ def ck25_model(runs: Path) -> Rows:
     (path := runs / "even.yml").write_text(
         yaml.safe_dump({"questions": read_yaml(folder / "questions.yml")["questions"][1::2]})
     )
-    words = ["kg.query_stage=sparql", "model_path=HuggingFaceTB/SmolLM2-1.7B-Instruct", "system.dtype=bfloat16"]
+    words = ["kg.query_stage=sparql", "model_path=HuggingFaceTB/SmolLM2-1.7B-Instruct"]
     words += ["actor_rollout_ref.rollout={response_length:96,val_kwargs:{temperature:0}}", "kg.sparql_rows=20000"]
     with closing(clagent.load_graph_agent(folder / "prod-inst.ttl", words)) as agent:
         rows = score_questions(agent, str(path))

@@ -77,7 +77,7 @@ def locomo_answers(runs: Path, readers: Iterable[str] = READERS) -> Rows:
     runs.mkdir(parents=True, exist_ok=True)
     if not (path := runs / "locomo_held_out.json").exists():
         path.write_text(json.dumps(conversations[2:]))
-    words = ["locomo", "model_path=HuggingFaceTB/SmolLM2-1.7B-Instruct", "system.dtype=bfloat16"]
+    words = ["locomo", "model_path=HuggingFaceTB/SmolLM2-1.7B-Instruct"]
     words += [f"benchmark={{path:{json.dumps(str(path))},levels:[1,2,3,4],limit:50,concurrency:1}}"]
     words += ["actor_rollout_ref.rollout.max_model_len=8000"]
     rows: Rows = []
