@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 
 import clagent
 from clagent.cli.main import main
+from clagent.core.errors import InputError
 from clagent.rdf.graph import open_graph
+from clagent.rdf.questions import read_questions
 from clagent.rdf.sparql import run_table
 
 GRAPHS = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "graph_questions.py"))
@@ -150,6 +152,17 @@ def test_a_notebook_shows_labels_as_text(tmp_path, minilm):
     with closing(clagent.load_graph_agent(path)) as agent:
         page = agent.ask("What is the motto of Ada?")._repr_html_()
     assert "<script>" not in page and all(part in page for part in ("&lt;script&gt;", "<table", "SELECT", "<img"))
+
+
+@pytest.mark.parametrize("wording", ["{en: 'Is\xa0it?'}", "Is\xa0it?", "[{string: 'Is it?'}]"])
+@pytest.mark.parametrize("blank", ["question: {en: }", "question:", "id: 2"])
+def test_a_question_file_reads_alike_and_names_an_empty_question(tmp_path, wording, blank):
+    graph, path, rest = open_graph("geography"), tmp_path / "questions.yml", "\n  answers: [{boolean: true}]\n"
+    path.write_text(text := f"questions:\n- question: {wording}{rest}", "utf-8")
+    assert [question.text for question in read_questions(str(path), graph)] == ["Is it?"]
+    path.write_text(f"{text}- {blank}{rest}", "utf-8")
+    with pytest.raises(InputError, match="question 2: it is empty"):
+        read_questions(str(path), graph)
 
 
 def test_ck25_is_scored_from_its_own_file(data, minilm, capsys):

@@ -91,7 +91,7 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
     try:
         loader = _Loader(text, str(path))
         if (root := loader.get_single_node()) is None:
-            raise InputError(f"{path} is empty. To leave every setting at its default, write {{}} in it.")
+            raise InputError(f"{path} is empty. A file that is meant to hold nothing has {{}} in it.")
         _measure(root, SizeCounter(f"{path}, with its aliases written out,"))
         values = loader.construct_document(root)
     except InputError:

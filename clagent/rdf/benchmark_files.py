@@ -41,12 +41,14 @@ class _Result(BaseModel):
 
 
 class _Entry(BaseModel):
-    question: dict[Any, str | None] | list[_Wording]  # YAML reads the key `no` as false
+    question: str | dict[Any, str | None] | list[_Wording] | None = None  # YAML reads the key `no` as false
     query: dict[str, Any] = {}
     answers: list[_Result] = []
 
     @property
     def text(self) -> str:
+        if self.question is None or isinstance(self.question, str):
+            return self.question or ""
         by_language = (
             self.question if isinstance(self.question, dict) else {w.language: w.string for w in self.question}
         )

@@ -81,11 +81,11 @@ def read_questions(path: str, graph: StaticGraph | None = None) -> list[GraphQue
     "Files with SPARQL need the `graph`."
     found = []
     if graph and (entries := entries_in(path)) is not None:
-        for asked, terms in questions_in(entries, path, graph):
+        for number, (asked, terms) in enumerate(questions_in(entries, path, graph), 1):
             if not 0 < len(asked.strip()) <= MAX_QUESTION_CHARS:
-                raise InputError(f"{path} has a question that is empty, or over {MAX_QUESTION_CHARS:,} characters.")
+                raise InputError(f"{path}, question {number}: it is empty, or over {MAX_QUESTION_CHARS:,} characters.")
             labels = tuple(dict.fromkeys(label_of(graph, term) for term in terms))
-            found.append(GraphQuestion(asked.strip(), labels, Path(path).stem, terms=tuple(terms)))
+            found.append(GraphQuestion(asked.replace("\xa0", " ").strip(), labels, Path(path).stem, terms=tuple(terms)))
         return found
     for where, text, answer, hint in _cells(path):
         parts = answer if isinstance(answer, list) else str(answer).split("|")
