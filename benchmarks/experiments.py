@@ -1,18 +1,8 @@
 """The runs behind the manual's learning figures: for each experiment, the words after `clagent run`, by folder name."""
 
 Runs = dict[str, list[str]]
-METHOD = "continual_learning.method"
-PENALTY = "actor_rollout_ref.actor.optim.penalty_step"
 CL_AGENT = "experience_replay={buffer_size:20,val_frequency:5,example_selection:random,refresh:false}"
 TIMED = ("quickstart_olora_0",)  # it gets the whole machine, and the others one thread each
-
-# Every method that has a setting gets three values of its main one, judged on the validation problems of one more seed.
-TUNING = {
-    "olora": (f"{METHOD}.lambda_ortho", ["0.0005", "0.005", "0.5"]),
-    "ewc": (f"{METHOD}.lambda_ewc", ["1", "30", "1000"]),
-    "rehearsal": (f"{METHOD}.lambda_rehearsal", ["0.1", "0.5", "2.5"]),
-    "inflora": (f"{METHOD}.protected_energy", ["0.9", "0.99", "0.999"]),
-}
 
 
 def _seeded(name: str, *words: str) -> Runs:
@@ -35,27 +25,12 @@ def experiments() -> dict[str, Runs]:
         "actor_rollout_ref.actor.entropy_coeff=0.2",
         "actor_rollout_ref.rollout.state_filter_share=1",
     ]
-    untested = ["es_manager.test.env_groups=1", "trainer.general_tokens=0", "es_manager.val.env_groups=64"]
-    short = ["conflict", "steps_per_task={ConflictA:20,ConflictB:40}", "test_freq=1000", *untested[:2]]
-    tuning = [*short, "seed=100", untested[2], f"{PENALTY}=separate"]
     quickstart = _methods("quickstart", ["quickstart"], "olora")
     controls = _methods("conflict", ["conflict"], "baseline inclora olora")
     houses = ["conflict_stream", "generated_stream={length:10,conflict:1,recurrence:0}", "steps_per_task=20"]
     return {
         "quickstart": quickstart,
         "critic": {"critic": critic},
-        "tuning": {
-            f"tuning_{method}_{value}": [*tuning, f"method={method}", f"{key}={value}"]
-            for method, (key, values) in TUNING.items()
-            for value in values
-        },
-        "penalty_step": {
-            f"penalty_{method}_{step}_{seed}": [*short, f"method={method}", f"{PENALTY}={step}", f"seed={seed}"]
-            + [f"{METHOD}.lambda_rehearsal=0.5"] * (method == "rehearsal" and step == "separate")
-            for method in ("olora", "ewc", "rehearsal")
-            for step in ("separate", "joint")
-            for seed in (0, 1)
-        },
         "conflict": controls
         | _methods("conflict", ["conflict"], "isolated rehearsal inflora ewc mix")
         | _methods("conflict", ["conflict", CL_AGENT], "replay")

@@ -69,20 +69,6 @@ def _scores(run: clagent.Run) -> list[dict[str, Any]]:
     ]
 
 
-def _validation(run: clagent.Run) -> list[dict[str, Any]]:
-    scores = {tag: run.rows()[-1][f"val-env/{tag}/success"] for tag in run.results["tasks"]}
-    _, method, value, *_ = run.folder.name.split("_")
-    return [
-        {
-            "method": method,
-            "value": value,
-            "seed": run.config.seed,
-            **scores,
-            "average": sum(scores.values()) / len(scores),
-        }
-    ]
-
-
 def _footprint(run: clagent.Run) -> list[dict[str, Any]]:
     metrics = run.metrics
     saves = metrics["timing_s/save_checkpoint"][lambda seconds: seconds > 0]
@@ -92,7 +78,6 @@ def _footprint(run: clagent.Run) -> list[dict[str, Any]]:
 
 
 TABLES = {"quickstart": _scores, "critic": _scores, "footprint": _footprint}
-TABLES |= {"tuning": _validation, "penalty_step": _validation}
 
 
 def collect(name: str, folders: list[Path], figures: Path) -> str:
