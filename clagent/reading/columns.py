@@ -42,7 +42,7 @@ def as_column(draft: Draft, use: Use | None, variable: int) -> Measure:
     value = draft.value_named(use, ("number",)) if use and use.edge and use.edge.object == variable else None
     return Measure(variable if value is None else value)
 
-
+# %% ../../nbs/reading/columns.ipynb #6c0fc0ce
 def _totals(draft: Draft, noun: Use) -> None:
     parse, program = draft.parse, draft.program
     found = []

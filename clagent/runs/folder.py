@@ -113,7 +113,7 @@ def check_free(folder: Path) -> None:
     elif found and not _is_half_made(folder, found):
         raise InputError(f"{folder} holds {found[0]}, which a run would overwrite. Name another folder.")
 
-
+# %% ../../nbs/runs/folder.ipynb #8fd2bef0
 def _fresh(job: RunKind) -> Path:
     parent = Path(job.config.system.runs_dir).expanduser()
     name = f"{datetime.now():%Y%m%d_%H%M%S}_" + re.sub(r"\W", "_", job.label)
