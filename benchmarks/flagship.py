@@ -55,14 +55,14 @@ def stream(runs: Path, name: str) -> list[str]:
     return words
 
 
-def point(runs: Path, name: str, method: str, memory: str, steps: int) -> dict[str, float]:
-    folder = runs / f"flagship_{name}_{method}_{memory}_{steps}"
+def point(runs: Path, name: str, method: str, memory: str, steps: int, *more: str) -> dict[str, float]:
+    folder = runs / "_".join([f"flagship_{name}_{method}_{memory}_{steps}", *more])
     if not (kept := folder / "final.json").exists():
         words = ["text_stream", *stream(runs, name), f"method={method}", f"memory={memory}", f"steps_per_task={steps}"]
         embed(MINILM, ["Loading the embedder is not timed."])
         retrieval._vector.cache_clear()  # nor may a point profit from the embeddings of another
         wall, cpu = time.perf_counter(), time.process_time()
-        finish(folder, [*words, "es_manager.test.env_groups=1", "trainer.general_tokens=0"])
+        finish(folder, [*words, *more, "es_manager.test.env_groups=1", "trainer.general_tokens=0"])
         found = clagent.evaluate(folder, ["es_manager.test.env_groups=40"])
         found["cpu_share"] = (time.process_time() - cpu) / (time.perf_counter() - wall)  # a run's own times are wall
         kept.write_text(json.dumps(found))
@@ -103,6 +103,8 @@ def flagship(runs: Path) -> Rows:
     for name in STREAMS:
         untrained = point(runs, name, "frozen", "current", 1) | {"episodes": 0, "learning_seconds": 0}
         rows.append({"stream": name, "agent": "Untrained", **untrained})
+        latest = point(runs, name, "frozen", "replay", STEPS[-1], "example_selection=recent")
+        rows.append({"stream": name, "agent": "The latest examples", **latest})
         for (agent, settings), steps in product(AGENTS.items(), STEPS):
             rows.append({"stream": name, "agent": agent, **point(runs, name, *settings, steps)})
     _figure(pd.DataFrame(rows)).savefig(Path(load_config().system.figures_dir, "flagship.png"), dpi=130)
