@@ -29,7 +29,7 @@ def _short(schema: Schema, node: object) -> str:
 
 
 def _variable(node: object) -> str:
-    return "?" + (re.findall(r"\w+", str(node), re.ASCII) or ["x"])[-1].lower()
+    return "?" + str((re.findall(r"\w+", str(node), re.ASCII) or ["x"])[-1]).lower()
 
 
 def _pattern(schema: Schema, name: str) -> str:
