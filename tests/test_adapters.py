@@ -92,7 +92,8 @@ def test_check_env_follows_a_plugin_into_another_process(tmp_path, monkeypatch):
         "    def reset(self, seed=None): return str(hash(str(seed))), {}\n"
         "    def step(self, action): return '', 0.0, True, {'success': False}\n"
     )
-    load_plugins([str(tmp_path / "mine.py")])
+    (once := tmp_path / "once.py").write_text("open(__file__ + '.seen', 'x').close()")  # it fails a second time
+    load_plugins([str(once), str(tmp_path / "mine.py")])
     with pytest.raises(InputError, match="in another process"):
         check_env("Hashed")
 

@@ -223,8 +223,17 @@ def _replay() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     os.environ[_REPLAYING] = "1"
-    load_plugins(sys.argv[1:])
-    with closing(pickle.load(sys.stdin.buffer)()) as env:  # noqa: S301  (written by `_repeats_elsewhere`)
+    failure = None
+    for path in sys.argv[1:]:
+        try:
+            load_plugins([path])
+        except InputError as error:  # it matters only if this environment needs that plug-in
+            failure = error
+    try:
+        env = pickle.load(sys.stdin.buffer)()  # noqa: S301  (written by `_repeats_elsewhere`)
+    except (ImportError, InputError) as error:
+        raise failure or error from None
+    with closing(env):
         print(json.dumps(traces(Probe(env, _SECONDS))), file=replies, flush=True)
 
 
