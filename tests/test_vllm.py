@@ -17,8 +17,8 @@ import clagent
 from clagent.backends.client import Client
 from clagent.backends.gateway import last_sample
 from clagent.backends.hosted import HostedCompleter
+from clagent.config.host import Endpoint
 from clagent.config.load import load_config
-from clagent.config.training import Endpoint
 from clagent.core.records import Request
 from clagent.policy.replies import action_trie
 from clagent.policy.testing import save_tiny_model

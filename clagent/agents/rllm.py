@@ -15,8 +15,9 @@ from typing import Any
 
 from ..backends.client import Client
 from ..backends.hosted import HostedCompleter, HostedPlayer
+from ..config.host import Endpoint
 from ..config.schema import validate
-from ..config.training import Config, Endpoint
+from ..config.training import Config
 from ..core.errors import InputError
 from ..core.records import Episode
 from ..core.seeds import derive_seed

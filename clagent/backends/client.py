@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 from unittest import mock
 
+from ..config.host import Endpoint
 from ..config.redaction import redact
-from ..config.training import Endpoint
 from ..core.errors import InputError, RunError
 from ..core.optional import require
 

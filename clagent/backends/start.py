@@ -11,7 +11,8 @@ from contextlib import ExitStack, closing
 from .checks import peak_rank, suits_vllm
 from .vllm import VllmSampler
 from .vllm_engines import InProcess, Server
-from ..config.training import Config, Endpoint
+from ..config.host import Endpoint
+from ..config.training import Config
 from ..continual.base import BaseCLMethod, step_hooks
 from ..core.records import Sampler
 from ..policy.model import Policy

@@ -20,7 +20,8 @@ import torch
 
 from .checks import on_loopback
 from .client import Client
-from ..config.training import Config, Endpoint
+from ..config.host import Endpoint
+from ..config.training import Config
 from ..core.errors import InputError, RunError, warn
 from ..core.optional import require
 from ..core.records import Tokens

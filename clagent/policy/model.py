@@ -17,7 +17,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ..config.training import Config, Lora, System
+from ..config.host import System
+from ..config.training import Config, Lora
 from ..core.errors import InputError, warn
 from ..core.optional import downloaded, no_progress_bar
 from .adapters import Adapters

@@ -77,22 +77,27 @@ def _cells(path: str) -> Iterator[tuple[str, object, object, object]]:
     return ((table.where(index), row["question"], row["answer"], row["hint"]) for index, row in enumerate(table.rows))
 
 
+def _wording(text: object, where: str) -> str:
+    if not (isinstance(text, str) and 0 < len(text.strip()) <= MAX_QUESTION_CHARS):
+        raise InputError(f"{where}: it is empty, or over {MAX_QUESTION_CHARS:,} characters.")
+    return text.replace("\xa0", " ").strip()
+
+
 def read_questions(path: str, graph: StaticGraph | None = None) -> list[GraphQuestion]:
     "Files with SPARQL need the `graph`."
     found = []
     if graph and (entries := entries_in(path)) is not None:
         for number, (asked, terms) in enumerate(questions_in(entries, path, graph), 1):
-            if not 0 < len(asked.strip()) <= MAX_QUESTION_CHARS:
-                raise InputError(f"{path}, question {number}: it is empty, or over {MAX_QUESTION_CHARS:,} characters.")
+            asked = _wording(asked, f"{path}, question {number}")
             labels = tuple(dict.fromkeys(label_of(graph, term) for term in terms))
-            found.append(GraphQuestion(asked.replace("\xa0", " ").strip(), labels, Path(path).stem, terms=tuple(terms)))
+            found.append(GraphQuestion(asked, labels, Path(path).stem, terms=tuple(terms)))
         return found
     for where, text, answer, hint in _cells(path):
         parts = answer if isinstance(answer, list) else str(answer).split("|")
         answers = tuple(dict.fromkeys(filter(None, (str(as_text(part)).strip() for part in parts))))
-        if not (answers and isinstance(text, str) and 0 < len(text.strip()) <= MAX_QUESTION_CHARS):
-            raise InputError(f"{where} needs an answer, and a question of at most {MAX_QUESTION_CHARS:,} characters.")
-        found.append(GraphQuestion(text.replace("\xa0", " ").strip(), answers, Path(path).stem, str(hint)))
+        if not answers:
+            raise InputError(f"{where} needs an answer.")
+        found.append(GraphQuestion(_wording(text, f"{where}, its question"), answers, Path(path).stem, str(hint)))
     return found
 
 # %% ../../nbs/rdf/questions.ipynb #b2e9a6fb

@@ -16,9 +16,9 @@ from typing import Any
 
 import matplotlib
 
+from ..config.host import System
 from ..config.overrides import read_settings_ini
 from ..config.schema import validate
-from ..config.training import System
 from ..core.errors import InputError, printable
 from ..files.text import write_text
 from .charts import CHARTS, charts
