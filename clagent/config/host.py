@@ -21,7 +21,7 @@ class System(Settings):
     gradient_checkpointing: bool | None = None
     "Compute each block again in the backward pass, to save memory. By default, when CUDA's memory is short."
     onednn: bool | None = None
-    "Multiply by the frozen float32 weights with oneDNN. By default, on CPUs with AVX-512."
+    "Multiply by the frozen float32 weights with oneDNN. By default, where that is faster."
     threads: Annotated[int, Field(ge=0, le=4096, strict=True)] = 0
     "CPU threads. 0 leaves it to PyTorch."
     CUDA_VISIBLE_DEVICES: str | None = None

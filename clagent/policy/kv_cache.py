@@ -17,7 +17,7 @@ from ..core.records import Tokens
 from .attention import KeyValues, Slot, tree_states
 from .frozen_trunk import Trunk
 from .lanes import Lanes
-from .memory_saving import TokenBudget
+from .memory_saving import TokenBudget, release_freed_memory
 from .tree import PrefixTree
 
 # %% ../../nbs/policy/kv_cache.ipynb #55c03ecd
@@ -90,6 +90,7 @@ class TreeCache:
         if self._most > self.capacity // 8:
             self._most = 0
             self._store = KeyValues(self.capacity)
+            release_freed_memory()
 
     def trunk_outputs(self, tree: PrefixTree) -> Tensor | None:
         "The frozen trunk's output (nodes, hidden) for `tree`, if all its nodes have been computed here."

@@ -79,6 +79,6 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    "Hand back what has been kept so far, for a notebook's process outlives its runs."
+    "Hand back what has been kept so far, before work that would not reuse it."
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -13,10 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from .adapters import Adapters, concat_lora
-from .onednn import OneDnnLinear, onednn_linear
+from .onednn import product_of
 
 # %% ../../nbs/policy/merged_lora.ipynb #d849a6d9
 class _Merged(torch.autograd.Function):
@@ -41,7 +40,7 @@ class _Merged(torch.autograd.Function):
 
 
 def _forward(layer: Any, weight: Tensor, trained: list[str], x: Tensor) -> Tensor:
-    times = onednn_linear if isinstance(layer.base_layer, OneDnnLinear) else linear
+    times = product_of(layer.base_layer, x)
     if not (trained and torch.is_grad_enabled()):
         return times(x, weight, layer.base_layer.bias)
     result: Tensor = _Merged.apply(x, *concat_lora(layer, trained), weight, layer.base_layer.bias, times)  # type: ignore[no-untyped-call]

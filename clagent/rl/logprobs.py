@@ -150,7 +150,7 @@ class ForwardPass:
                         column = token if allowed is None else allowed.index(token)
                         kinds[kind][node, allowed, shift].append((len(places), column))
                         places.append(decision * width + rank)
-        logprobs = replace(self, points=kinds).logprobs_and_entropy(entropy_grad=False)[0]
+        logprobs = replace(self, points=kinds).per_decision(lambda part: part.logp[part.rows, part.columns])
         table = logprobs.new_full((len(accepted) * width,), -torch.inf)
         table[places] = logprobs
         return table.view(-1, width).logsumexp(1)

@@ -221,6 +221,7 @@ class Agent(BaseAgent):
         return not (stopped or ANSWER_END in turn.reply.rpartition(THINK_END)[2])
 
     def _test_player(self) -> Player:
+        release_freed_memory()  # or the cache would come on top of the update's activations
         player = self.player(self._rollout.val_kwargs)
         return RoutedPlayer(player, self.plan.method) if self._routed else player
 
