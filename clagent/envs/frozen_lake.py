@@ -131,16 +131,23 @@ def _longer_way(start: Cell, goal: Cell) -> str:
 def _thought(lake: _Lake, player: Cell) -> str:
     def looked_up(move: str) -> str:
         if (cell := lake.after(player, move)) == player:
-            return " edge"
-        return digits(cell) + ("O hole" if cell in lake.holes else f"_ {move.lower()}")
+            return f"{move} edge"
+        return move + digits(cell) + ("O" if cell in lake.holes else "_")
 
+    best = [plan[0] for plan in grid.shortest_plans(player, 1, lake.after, lake.path)]
+    if not best:
+        return ""
     goal = grid.by_distance(player, lake.goals)[0]
-    steps = zip(grid.directions(player, goal), (abs(goal[0] - player[0]), abs(goal[1] - player[1])), strict=True)
+    ways = grid.directions(player, goal)
+    steps = zip(ways, (abs(goal[0] - player[0]), abs(goal[1] - player[1])), strict=True)
     offset = " ".join(f"{way} {_NUMBERS[n] if n < len(_NUMBERS) else n}" for way, n in steps)
     holes = "".join(f"{digits(hole)}O" for hole in sorted(grid.by_distance(player, lake.holes)[:_MOST_HOLES]))
+    tried = [_longer_way(player, goal).title()]
+    if tried[0] not in best:
+        tried.append(max(best, key=lambda move: move.lower() in ways))
     return (
-        f"Player{digits(player)} goal{digits(goal)} {offset} try {_longer_way(player, goal)} holes{holes} "
-        f"player{digits(player)}:{''.join(map(looked_up, MOVES))}"
+        f"Holes{holes} player{digits(player)} {' '.join(map(looked_up, MOVES))} "
+        f"Player{digits(player)} goal{digits(goal)} {offset} try {' try '.join(map(looked_up, tried))}"
     )
 
 # %% ../../nbs/envs/frozen_lake.ipynb #563aeaad
