@@ -52,7 +52,7 @@ def finish(folder: Path, words: list[str]) -> None:
     print(f"Finished {folder}", flush=True)
 
 
-def _cost(run: clagent.Run) -> dict[str, float]:
+def cost_of(run: clagent.Run) -> dict[str, float]:
     record = run.folder / "cost.json"
     return dict(json.loads(record.read_text())) if record.exists() else {}
 
@@ -64,7 +64,7 @@ def _scores(run: clagent.Run) -> list[dict[str, Any]]:
         | {key: results[key][j] for key in ("problems", "random", "heuristic")}
         | {"untrained": table[0][j], "before_own_stage": table[j][j], "after_own_stage": table[j + 1][j]}
         | {"final": table[-1][j], "threads": run.config.system.threads or psutil.cpu_count(logical=False)}
-        | _cost(run)
+        | cost_of(run)
         for j, tag in enumerate(results["tasks"])
     ]
 
@@ -74,7 +74,7 @@ def _footprint(run: clagent.Run) -> list[dict[str, Any]]:
     saves = metrics["timing_s/save_checkpoint"][lambda seconds: seconds > 0]
     saving = saves.sum() + saves.max()  # no row follows the last checkpoint, so it is taken to be as slow as any
     row = {"steps": metrics["step"].max(), "checkpoints": len(saves) + 1, "checkpoint_seconds": saving}
-    return [row | {"checkpoint_share": saving / metrics["timing_s/total"].max()} | _cost(run)]
+    return [row | {"checkpoint_share": saving / metrics["timing_s/total"].max()} | cost_of(run)]
 
 
 TABLES = {"quickstart": _scores, "critic": _scores, "footprint": _footprint}
