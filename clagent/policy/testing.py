@@ -14,6 +14,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from ..core.optional import no_progress_bar
+
 # %% ../../nbs/policy/testing.ipynb #fec6e4cf
 _TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -47,5 +49,6 @@ def save_tiny_model(folder: str | Path, texts: Iterable[str] = (), **settings: A
     "Write a tiny model and its tokenizer, and return the value for `model_path`."
     tokenizer = tiny_tokenizer(texts)
     tokenizer.save_pretrained(folder)
-    tiny_model(vocab_size=len(tokenizer), **settings).save_pretrained(folder)
+    with no_progress_bar():
+        tiny_model(vocab_size=len(tokenizer), **settings).save_pretrained(folder)
     return str(folder)

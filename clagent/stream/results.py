@@ -141,7 +141,7 @@ def progress(results: Results, rows: Rows) -> str:
     if not rows and (done := results.get("warming_up")):
         return f"Warm start, step {done}"
     if len(rows) < 2:
-        return "Training the first step" if rows else "Loading the model and testing it untrained"
+        return "Training the first step" if rows else "Loading the model and testing it before training"
     stage_ends = results["stage_ends"]
     last = rows[-1]
     recent = [row for row in rows[-5:] if row.get("task") == last["task"]]
