@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 import psutil
+from experiments import CL_AGENT
 from learning import cost_of, measure
 from tables import Rows
 
@@ -21,15 +22,14 @@ from clagent.stream.load import export_adapter
 REWARD = ["objective=rl", "algorithm={adv_estimator:graphgpo,high_level_gamma:0.8}"]
 REWARD += ["es_manager.train={env_groups:16,group_size:8}", "ppo_mini_batch_size=16"]
 REWARD += ["actor_rollout_ref={actor:{optim:{lr:1.0e-4}},rollout:{rollout_filter_ratio:0.5}}"]
-FURTHER = {  # these go on from the end of Sokoban's stage in `baseline_0`, with other training levels
-    "more_demonstrations": ["sft.lr=5e-4", "steps_per_task=30"],
-    "reward_after": [*REWARD, "steps_per_task=8"],
-}
+STARTS = {"reward_after": "baseline_0", "more_demonstrations": "baseline_1"}  # at the end of Sokoban's stage
 RUNS = {
     **{f"{method}_{seed}": [f"method={method}", f"seed={seed}"] for seed in (0, 1) for method in ("baseline", "olora")},
     "mix_0": ["method=mix"],
-    "replay_0": ["method=replay"],
-    **{name: ["tasks=[CoordSokoban]", "seed=1", *words] for name, words in FURTHER.items()},
+    "replay_0": ["method=replay", CL_AGENT],
+    # Another seed than their start's gives them other training levels.
+    "reward_after": ["tasks=[CoordSokoban]", "seed=1", *REWARD, "steps_per_task=8"],
+    "more_demonstrations": ["tasks=[CoordSokoban]", "seed=2", "sft.lr=5e-4", "steps_per_task=30"],
     "reward_alone": ["tasks=[CoordSokoban]", *REWARD, "agent_proxy.thought_tokens=0", "steps_per_task=20"],
 }
 RAGEN = ["agent_proxy={max_actions_per_turn:2,max_turn:5}", "actor_rollout_ref.rollout.val_kwargs.temperature=0.5"]
@@ -65,11 +65,13 @@ def stage_end(run: clagent.Run, tag: str) -> Path:
 
 
 def under_ragens_protocol(run: clagent.Run, system: list[str]) -> Rows:
-    """Each grid game, with the checkpoint that ends its stage."""
+    """Each grid game, with the checkpoint that ends its stage. The solver plays one move a turn, as it taught."""
     rows = []
     for tag, words in ("CoordSokoban", []), ("CoordFrozenLake", []), ("CoordFrozenLake", [NO_SLIPS]):
         found = clagent.evaluate(stage_end(run, tag), [*RAGEN, *words, f"tasks=[{tag}]", *system])
         row = {"task": tag + (" without slips" if words else ""), "after_own_stage": found["success"][0]}
+        task = make_tasks(load_config("full_games", ["agent_proxy.max_turn=5", *words]))[tag]
+        row["solver"] = rule_score(solver_action, task, found["problems"][0])
         rows.append(row | {key: found[key][0] for key in ("problems", "random")})
     return rows
 
@@ -80,9 +82,9 @@ def finished(name: str, system: list[str]) -> clagent.Run:
     if folder.exists():
         return clagent.resume(folder)
     start = []
-    if name in FURTHER:
+    if name in STARTS:
         if not (adapter := folder.with_name(f"{folder.name}_start")).exists():
-            export_adapter(stage_end(finished("baseline_0", system), "CoordSokoban"), adapter)
+            export_adapter(stage_end(finished(STARTS[name], system), "CoordSokoban"), adapter)
         start = [f"warm_start.adapter_path={adapter.absolute()}"]
     measure(folder, ["full_games", *RUNS[name], *start, *system])
     return clagent.load_run(folder)
@@ -99,7 +101,7 @@ def main() -> None:
     path = Path(load_config().system.figures_dir, "full_games.csv")
     for name in names:
         if name == "ragen":
-            rows = under_ragens_protocol(finished("baseline_0", system), system)
+            rows = under_ragens_protocol(finished("baseline_1", system), system)
         else:
             rows = scores(finished(name, system))
         others = [pd.read_csv(path).query("run != @name")] if path.exists() else []
