@@ -411,7 +411,7 @@ def test_locomos_real_evidence_is_found_however_it_is_spelt(data):
 
 
 def test_a_registered_agent_answers_with_a_trained_checkpoint(train, tmp_path):
-    trained, asked = train("tasks=[Colours]"), []
+    trained, asked = train("tasks=[Colours]", "method=rehearsal"), []
 
     @clagent.register_agent("Curious")
     def curious(model):
@@ -424,6 +424,8 @@ def test_a_registered_agent_answers_with_a_trained_checkpoint(train, tmp_path):
     )
     assert (run.results["wrong"], run.results["errors"]) == (2, 0)
     assert all(weight.abs().sum() > 0 for weight in asked[0].values())
+    (comparison,) = write_report([run.folder], tmp_path / "report")["comparisons"]
+    assert [group["label"] for group in comparison["groups"]] == ["rehearsal"]
 
 
 def test_runs_have_episodes_and_a_report(server, tmp_path):

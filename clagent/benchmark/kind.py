@@ -120,7 +120,9 @@ class BenchmarkRun(RunKind):
         warn_of_unused_keys(self.plan, overrides, used=["benchmark"])
 
     def initial_results(self) -> dict[str, Any]:
-        return self._results
+        checkpoint = self.config.benchmark.checkpoint
+        method = find_checkpoint(checkpoint)[0].results.get("method") if checkpoint else None
+        return self._results | ({"method": method} if method else {})  # a report names the run after it
 
     def run(self, run: RunFolder, on_step: Callable[[], None]) -> None:
         from clagent.benchmark.loop import run_benchmark  # only now: Strands is an extra
