@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 LEAN := $(CURDIR)/.tools/lean
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 export PATH := $(BIN):$(PATH)
-FURTHER := test-scale test-vllm test-rest
+FURTHER := test-scale test-slow test-vllm test-rest
 
 .PHONY: run setup test test-all $(FURTHER) lint lab export docs lock reproduce
 
@@ -27,7 +27,7 @@ test $(FURTHER): export PYTHONPATH = $(CURDIR)/tests/startup
 
 test: setup ## The notebooks, then pytest
 	CUDA_VISIBLE_DEVICES= .venv/bin/nbdev-test
-	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not (lean or reasoning_gym or scale or vllm or wheel)"
+	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not (lean or reasoning_gym or scale or slow or vllm or wheel)"
 
 test-all: test .tools/lean/bin/lean ## Then, with more installed, all the other tests
 	$(MAKE) $(FURTHER)
@@ -36,6 +36,9 @@ test-all: test .tools/lean/bin/lean ## Then, with more installed, all the other 
 test-scale: .venv/.extras ## Real Ray, verl and TRL
 	.venv/bin/nbdev-test --flags scale --file-glob 'verl*.ipynb' nbs/backends
 	RAY_worker_niceness=0 scripts/loopback_only .venv/bin/pytest -m scale
+
+test-slow: setup ## Whole commands that are stopped, killed and resumed, and the manual's code
+	.venv/bin/pytest -m slow
 
 test-vllm: .tools/vllm/.installed
 	scripts/loopback_only .tools/vllm/bin/python -m pytest -m vllm tests/test_vllm.py

@@ -142,6 +142,7 @@ def leaks(folder):
     return [word for word in [*CAPITALS, *CAPITALS.values()] if word in text]
 
 
+@pytest.mark.slow
 def test_browsecomp_in_its_notebook_is_judged_and_leaves_no_plain_text(server, cli, tmp_path, capsys):
     path, out = encrypted(tmp_path, "browsecomp"), tmp_path / "run"
     done = cli("run", "browsecomp", *server.words, *server.judge, f"benchmark.path={path}", "--out", out, "--json")

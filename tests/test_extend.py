@@ -120,6 +120,7 @@ def test_a_new_task_is_not_tested_on_what_the_run_has_trained_on(train, tmp_path
     assert clagent.evaluate(extended)["problems"][1] == extended.results["problems"][1] == len(tested)
 
 
+@pytest.mark.slow
 def test_a_run_of_the_first_release_is_extended_from_the_command_line(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "stored"))
     done = cli("extend", "run", "tasks=[MiniBandit]", "steps_per_task=1", "--out", "more", "--json")

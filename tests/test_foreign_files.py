@@ -83,6 +83,7 @@ def foreign(cli, small, tmp_path_factory):
     return SimpleNamespace(cli=run, home=home, run=clagent.load_run(home / OUT))
 
 
+@pytest.mark.slow
 def test_the_model_sees_the_text_that_was_typed(foreign):
     lines = (foreign.run.folder / "episodes/test_2.jsonl").read_text().splitlines()
     prompts = {episode["task"]: episode["turns"][0]["prompt"] for episode in map(json.loads, lines)}
@@ -90,6 +91,7 @@ def test_the_model_sees_the_text_that_was_typed(foreign):
     assert "Été" in prompts["quiz.csv"] and "\r" not in "".join(prompts.values())
 
 
+@pytest.mark.slow
 def test_it_resumes_and_is_scored(foreign):
     results, folder = foreign.run.results, shutil.copytree(foreign.run.folder, foreign.home / "déjà vu")
     shutil.rmtree(folder / "checkpoints/global_step_2")
@@ -98,6 +100,7 @@ def test_it_resumes_and_is_scored(foreign):
     assert json.loads(foreign.cli("eval", folder, "plugins=[tea.py]", "--json"))["success"] == results["success"][-1]
 
 
+@pytest.mark.slow
 def test_names_stay_text_in_the_report(foreign):
     foreign.cli("report", OUT)
     (folder,) = (foreign.home / "my figures").iterdir()
@@ -108,6 +111,7 @@ def test_names_stay_text_in_the_report(foreign):
         assert {row["task"] for row in csv.DictReader(file)} == {f"'{TAG}", "quiz.csv"}
 
 
+@pytest.mark.slow
 def test_names_stay_text_in_the_notebook(foreign):
     cells = nbformat.read(foreign.run.folder / "notebook.ipynb", 4).cells
     pages = [output.get("data", {}).get("text/html", "") for cell in cells for output in cell.get("outputs", [])]
@@ -115,5 +119,6 @@ def test_names_stay_text_in_the_notebook(foreign):
     assert len(pages) >= 3 and all("&lt;img" in page and "<img" not in page and "<script" not in page for page in pages)
 
 
+@pytest.mark.slow
 def test_the_saved_settings_can_be_run_again(foreign):
     assert load_config(foreign.run.folder / "config.yaml") == foreign.run.config

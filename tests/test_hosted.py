@@ -175,6 +175,7 @@ def test_a_prompt_that_is_too_long_loses_its_oldest_turns(server, hosted):
 
 
 @pytest.mark.parametrize(("status", "code"), [(401, 2), (404, 1)])
+@pytest.mark.slow
 def test_the_key_reaches_no_file_and_no_message(server, cli, blank, toys, tmp_path, status, code):
     server.answer = lambda body: (status, {}, {"error": f"Incorrect key {KEY}"})
     done = cli("run", blank, *server.words, f"plugins=[{toys}]", "--out", tmp_path)

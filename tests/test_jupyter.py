@@ -137,6 +137,7 @@ def test_a_warning_shows_the_users_line(kernel, resumed):
     assert "ClagentWarning: ray has no effect" in cell.printed and "  run = clagent.train(" in cell.printed
 
 
+@pytest.mark.slow
 def test_a_runs_notebook_runs_again_where_it_lies(kernel, cli, blank, small, tmp_path):
     done = cli("run", blank, *small, "tasks=[MiniBandit]", "test_freq=0", "--out", "run", cwd=tmp_path)
     assert done.returncode == 0, done.stderr

@@ -144,6 +144,7 @@ def run_commands(block, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::clagent.ClagentWarning")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_page_runs(home, page, monkeypatch):
     tasks = [{"question": f"Find ticket {n}.", "ticket": str(n)} for n in range(40)]
     names = {"clagent": clagent, "openai": openai, "strands": strands, "run": clagent.load_run("RUN"), "tasks": tasks}

@@ -143,6 +143,7 @@ raise SystemExit("a trial of it")""",
 ]
 
 
+@pytest.mark.slow
 def test_a_method_in_a_notebook_works_in_a_sweep(cli, blank, small, tmp_path):
     cells = [nbformat.v4.new_code_cell(source) for source in NOTEBOOK]
     nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "mine.ipynb")

@@ -113,6 +113,7 @@ def test_a_bad_request_gets_openais_form_of_error(client, path, request_, status
     assert response.status_code == status and cause in response.json()["error"]["message"]
 
 
+@pytest.mark.slow
 def test_no_acknowledged_feedback_is_lost_when_the_server_is_killed(serving, tmp_path):
     rng, numbers = random.Random(0), count()
     acknowledged, versions = {}, [0]

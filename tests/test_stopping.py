@@ -13,7 +13,7 @@ from test_resume import assert_same
 import clagent
 from clagent.runs.folder import RunFolder
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")]
 WORDS = "method=troubled", "steps_per_task=3", "save_freq=2"  # checkpoints at 2, 3 (a boundary), 4 and 6
 STOPS = {  # in order; rollouts count from the start of each process
     "Ctrl-C": ("rollout 3", lambda command, kernel: os.killpg(command.pid, signal.SIGINT)),  # as a terminal does

@@ -81,20 +81,24 @@ def swept(cli, blank, small, toys, tmp_path_factory):
     return SimpleNamespace(home=home, folder=folder, killed=killed, stopped=stopped, again=again)
 
 
+@pytest.mark.slow
 def test_runs_go_side_by_side_on_the_free_gpus(swept):
     assert {path.name for path in swept.home.glob("* waits on *")} == {"first waits on GPU-a", "second waits on GPU-c"}
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_process(swept):
     stopped = swept.stopped
     assert (stopped.exit, stopped.left, stopped.statuses) == (1, [], ["interrupted"] * 2) and len(stopped.children) >= 4
     assert "The same command continues" in stopped.error and "Traceback" not in stopped.error
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_takes_its_runs_with_it(swept):
     assert (swept.killed.left, swept.killed.statuses) == ([], ["interrupted"] * 2) and len(swept.killed.children) >= 4
 
 
+@pytest.mark.slow
 def test_a_failed_run_is_named_and_the_rest_are_reported(swept):
     assert swept.again.returncode == 1 and "1 of 2 runs failed" in swept.again.stderr, swept.again.stderr
     shown = json.loads(swept.again.stdout)
@@ -102,6 +106,7 @@ def test_a_failed_run_is_named_and_the_rest_are_reported(swept):
     assert [group["label"] for group in shown["report"]["comparisons"][0]["groups"]] == ["second"]
 
 
+@pytest.mark.slow
 def test_the_same_command_continues_in_the_same_folder(swept):
     cells = nbformat.read(swept.folder / "method-second" / "notebook.ipynb", 4).cells
     assert all(cell.execution_count for cell in cells if cell.cell_type == "code")
@@ -136,6 +141,7 @@ def test_a_run_is_known_by_its_settings_and_never_taken_for_another(train, blank
     assert main([*words, "lora.rank=2"]) == 2 and "holds a run with another lora.rank" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_slurm_gets_its_options_and_a_job_at_its_time_limit_goes_on(blank, small, tmp_path, monkeypatch, capsys):
     """submitit's local executor runs the job, and the test sends it the signal that comes before a time limit."""
     words = [*small, "tasks=[MiniBandit]", "steps_per_task=40", "test_freq=0", "trainer.general_tokens=0"]
