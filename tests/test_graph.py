@@ -78,7 +78,6 @@ def trained(words, cli, tmp_path_factory):
     return clagent.load_run(out)
 
 
-@pytest.mark.slow
 def test_it_learns_a_users_graph_and_api_from_answers_alone(trained):
     scores = trained.results["scores"]
     assert scores["trained"]["all"]["exact"] == 1 > 0.5 > scores["random"]["all"]["exact"]
