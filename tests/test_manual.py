@@ -78,7 +78,8 @@ def write_files(home, tiny):
     (home / "my_notes").mkdir()
     (home / "my_notes/tea.txt").write_text("Tea is at four.")
     (home / "parity.py").write_text(blocks(ROOT / "nbs/manual/own-environments.md")[0][1])
-    cell = nbformat.v4.new_code_cell(blocks(ROOT / "nbs/manual/own-methods.md")[0][1])
+    (home / "decay.py").write_text(method := blocks(ROOT / "nbs/manual/own-methods.md")[0][1])
+    cell = nbformat.v4.new_code_cell(method)
     nbformat.write(nbformat.v4.new_notebook(cells=[cell]), home / "mine.ipynb")
 
 
