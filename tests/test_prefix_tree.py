@@ -16,7 +16,7 @@ from peft import LoraConfig, get_peft_model
 from clagent import ClagentWarning
 from clagent.config.training import Config
 from clagent.core.records import Request, Sample
-from clagent.policy import merged_lora, shared_prefix
+from clagent.policy import attention, merged_lora, shared_prefix
 from clagent.policy.memory_saving import checkpoint_blocks
 from clagent.policy.model import Policy
 from clagent.policy.replies import action_trie
@@ -235,6 +235,14 @@ def test_micro_batches_compute_a_long_prefix_once(device, top_layers, recompute)
         found.append((tokens, {key: weight.grad for key, weight in policy.adapters.trainable().items()}))
     assert found[1][0] == found[0][0] + 5  # one token at each cut
     torch.testing.assert_close(found[1][1], found[0][1], atol=1e-5, rtol=1e-3)
+
+
+def test_free_decoding_builds_no_mask_for_a_new_token():
+    policy = Policy(tiny_model(), tiny_tokenizer(), Config().lora)
+    requests = [Request((5, 6 + seed), seed, 1.0, max_tokens=40) for seed in range(4)]
+    with mock.patch.object(attention, "_TreePass", wraps=attention._TreePass) as masked_pass:
+        samples = LocalSampler(policy).sample(requests)
+    assert max(len(sample.tokens) for sample in samples) == 40 and masked_pass.call_count == 1  # for the prompts
 
 
 def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(twins, monkeypatch):

@@ -77,8 +77,17 @@ def workload_config(name: str, overrides: Sequence[str]) -> Config:
     return load_config(WORKLOADS[name].preset, [*_COMMON, *WORKLOADS[name].overrides, *overrides])
 
 # %% ../../nbs/speed/command.ipynb #bdf2ca98
+def _on_one_gpu(config: Config) -> Config:
+    kind, _, index = config.system.device.partition(":")
+    place, named = int(index or 0), config.system.CUDA_VISIBLE_DEVICES
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") if named is None else named
+    chosen = str(place) if visible is None else "".join(visible.split(",")[place : place + 1])
+    system = config.system.model_copy(update={"device": kind, "CUDA_VISIBLE_DEVICES": chosen})
+    return config.model_copy(update={"system": system})
+
+
 def _time_trainer(trainer: str, config: Config, *arguments: int) -> dict[str, Any]:
-    select_gpus(config)
+    select_gpus(config := _on_one_gpu(config))
     module = "padded" if trainer == "dense" else trainer
     with redirect_stdout(sys.stderr):
         timed = getattr(importlib.import_module(f"clagent.speed.{module}"), f"time_{module}")
