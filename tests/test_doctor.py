@@ -1,5 +1,6 @@
 """`clagent doctor`, and what stands in for a GPU's ways on a CPU."""
 
+import copy
 import json
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from clagent.cli.main import main
 from clagent.policy.memory_saving import TokenBudget
+from clagent.policy.sampler import LocalSampler
 
 pytestmark = pytest.mark.filterwarnings("ignore::clagent.ClagentWarning")
 
@@ -16,11 +18,21 @@ def local_only(monkeypatch):
     monkeypatch.setattr("clagent.cli.doctor._BACK_ENDS", {"learner=local": "torch"})
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_sound_host_passes(local_only, capsys, dtype):
+@pytest.mark.parametrize(("dtype", "checks"), [("float32", 7), ("bfloat16", 8)])
+def test_a_sound_host_passes(local_only, capsys, dtype, checks):
     assert main(["doctor", f"system.dtype={dtype}", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
-    assert len(found["checks"]) == 7 and found["host"]["torch"] == torch.__version__
+    assert len(found["checks"]) == checks and found["host"]["torch"] == torch.__version__
+    assert {"cuda", "gpus", "vllm", "ray", "verl"} <= found["host"].keys()
+
+
+def test_a_sampler_that_ignores_the_adapter_is_found(local_only, capsys, monkeypatch):
+    def of_the_base_model(policy, *sizes):
+        return LocalSampler(copy.deepcopy(policy), *sizes)
+
+    monkeypatch.setattr("clagent.backends.start.LocalSampler", of_the_base_model)
+    assert main(["doctor", "system.dtype=bfloat16"]) == 1
+    assert "FAILED sampler against learner" in capsys.readouterr().out
 
 
 def test_a_wrong_attention_is_found(local_only, capsys, monkeypatch):

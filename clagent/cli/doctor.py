@@ -27,7 +27,7 @@ from ..policy.model import Policy, load_policy
 from ..policy.sampler import LocalSampler
 from ..policy.testing import save_tiny_model
 from ..rl.logprobs import forward
-from ..runs.host import describe_host, select_gpus
+from ..runs.host import describe_back_ends, describe_host, select_gpus
 
 # %% ../../nbs/cli/doctor.ipynb #19a672ef
 def _policy(config: Config, **system: Any) -> Policy:
@@ -87,15 +87,24 @@ def _numerics(config: Config) -> Iterator[_Check]:
     yield "speed", rate > 0, f"{rate:,.0f} sampled tokens a second, {policy.model.dtype} on {policy.model.device}"
 
 # %% ../../nbs/cli/doctor.ipynb #ade8e767
-_SHORT_RUN = ["tasks=[MiniBandit]", "objective=sft", "steps_per_task=8", "sft={env_groups:4,lr:0.003}", "test_freq=0"]
+_SHORT_RUN = ["tasks=[MiniBandit]", "objective=sft+rl", "steps_per_task=9", "sft={steps:8,env_groups:4,lr:0.003}"]
+_SHORT_RUN += [
+    "es_manager.train={env_groups:2,group_size:4}",
+    "actor_rollout_ref.actor.entropy_coeff=0.01",
+    "test_freq=0",
+]
 _SHORT_RUN += ["es_manager.test.env_groups=2", "trainer={general_tokens:0,val_before_train:false,logger:[]}"]
 _SHORT_RUN += ["actor_rollout_ref.rollout.response_length=48"]
+_GAP = 0.1  # in log-probability; bfloat16 gives about 0.03 on a real model
 _BACK_ENDS = {"learner=local": "torch", "learner=fsdp": "ray", "learner=verl": "verl", "sampler=vllm": "vllm"}
 
 
 def _learning(words: Sequence[str], folder: Path) -> Iterator[_Check]:
-    losses = [row["sft/loss"] for row in train("quickstart_free", words, folder).rows()[1:]]
-    yield f"a run with {words[-1]}", losses[-1] < 0.98 * losses[0], f"loss {losses[0]:.2f} to {losses[-1]:.2f}"
+    _, *imitating, last = train("quickstart_free", words, folder).rows()
+    before, after = imitating[0]["sft/loss"], imitating[-1]["sft/loss"]
+    yield f"a run with {words[-1]}", after < 0.98 * before, f"loss {before:.2f} to {after:.2f}"
+    if (gap := last.get("rollout/logprob_gap")) is not None:
+        yield f"sampler against learner with {words[-1]}", gap <= _GAP, f"mean gap {gap:.1e}, limit {_GAP:.0e}"
 
 
 def _attempted(name: str, checks: Callable[[], Iterator[_Check]]) -> Iterator[_Check]:
@@ -114,7 +123,7 @@ def examine(overrides: Sequence[str]) -> dict[str, Any]:
         installed = [word for word, package in _BACK_ENDS.items() if find_spec(package)]
         for number, word in enumerate(installed):
             checks += _attempted(f"a run with {word}", partial(_learning, [*words, word], Path(folder, str(number))))
-        host = describe_host(config)
+        host = describe_host(config) | describe_back_ends()
     rows = [dict(zip(("name", "passed", "found"), check, strict=True)) for check in checks]
     return {"host": host, "checks": rows, "not_installed": [word for word in _BACK_ENDS if word not in installed]}
 
