@@ -11,7 +11,9 @@ import pytest
 from test_resume import assert_same
 
 import clagent
+from clagent.cli.main import main
 from clagent.runs.folder import RunFolder
+from clagent.stream.loop import StreamTrainer
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")]
 WORDS = "method=troubled", "steps_per_task=3", "save_freq=2"  # checkpoints at 2, 3 (a boundary), 4 and 6
@@ -104,6 +106,29 @@ def test_a_slow_step_is_saved_in_passing(train, monkeypatch):
     run = train("tasks=[Colours]", "steps_per_task=3")
     assert all(row["timing_s/save_checkpoint"] > 0 for row in run.rows()[2:])
     assert [path.name for path in run.folder.glob("episodes/train_*")] == ["train_3.jsonl"]
+
+
+def test_the_step_before_a_slow_test_is_saved_in_passing(train, monkeypatch):
+    def slow(trainer, evaluate=StreamTrainer._evaluate, **asked):
+        return evaluate(trainer, **asked) | {"timing_s/testing": 1000}
+
+    monkeypatch.setattr("clagent.runs.loop.GRACE_SECONDS", 1000)
+    monkeypatch.setattr(StreamTrainer, "_evaluate", slow)
+    rows = train("tasks=[Colours]", "steps_per_task=5", "test_freq=3", "save_freq=0").rows()
+    assert [row["step"] - 1 for row in rows if row["timing_s/save_checkpoint"]] == [2, 4]
+
+
+@pytest.mark.parametrize("command", ["run", "sweep"])
+def test_a_requeued_command_takes_its_own_host_settings(blank, small, toys, train, tmp_path, monkeypatch, command):
+    own = "method=troubled", "steps_per_task=2", "save_freq=1", f"plugins=[{toys}]"
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setenv("TROUBLE", "fail at rollout 2")
+        train(*own, "micro_batch_tokens=64", out=tmp_path / "run")
+    words = [*small, "tasks=[Colours,Animals]", "trainer.logger=[]", *own, "micro_batch_tokens=96"]
+    assert not main([command, str(blank), *words, "--out", str(tmp_path / "run" if command == "run" else tmp_path)])
+    run = clagent.load_run(tmp_path / "run")
+    assert run.finished and run.config.micro_batch_tokens == 96
+    assert run.results["earlier_settings"] == [{"until_step": 1, "micro_batch_tokens": 64}]
 
 
 def test_a_second_process_is_turned_away(endings, cli, toys, home):

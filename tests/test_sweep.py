@@ -17,7 +17,7 @@ from test_stopping import alive
 
 import clagent
 from clagent.cli.main import main
-from clagent.cli.slurm import slurm_executor
+from clagent.cli.slurm import Command, slurm_executor
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and a shell")
 SPIES = """
@@ -171,3 +171,9 @@ def test_slurm_gets_its_options_and_a_job_at_its_time_limit_goes_on(blank, small
     assert "Interrupted." in jobs[0].stderr()
     run = clagent.load_run(tmp_path / "run")
     assert run.finished and [row["step"] for row in run.rows()] == list(range(41))
+
+
+def test_a_preempted_job_leaves_no_result_since_slurm_may_queue_it_again():
+    script = "import os, time; time.sleep(1); os.kill(os.getppid(), 15); time.sleep(60)"
+    with pytest.raises(SystemExit):
+        Command([sys.executable, "-c", script], {})()

@@ -231,6 +231,13 @@ def test_a_killed_worker_or_ctrl_c_stops_the_run_and_another_back_end_resumes_it
     assert distance(final(clagent.load_run(tmp_path / "run")), final(train("method=troubled", SGD))) < 1e-4
 
 
+def test_sigterm_saves_the_step_although_ray_sets_a_handler_of_its_own(cli, blank, small, toys, tmp_path):
+    own = "tasks=[Colours]", "method=signalled", "steps_per_task=4", "learner=fsdp", "ray.workers=1"
+    done = cli("run", blank, *small, *own, f"plugins=[{toys}]", "--out", tmp_path / "run", env={"SIGNAL": 15})
+    assert done.returncode == 1 and "Interrupted" in done.stderr, done.stderr
+    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["global_step_2"]
+
+
 NODES = """
 import sys
 from ray.cluster_utils import Cluster

@@ -26,7 +26,7 @@ def start_back_ends(
     "The learner, the sampler, and what ends them."
     sampler: Sampler | None = None
     if config.sampler == "auto":
-        chosen = "vllm" if suits_vllm(config, method, policy.model.device, free) else "local"
+        chosen = "vllm" if suits_vllm(config, method, policy.model, free) else "local"
         config = config.model_copy(update={"sampler": chosen, "endpoint": Endpoint()})
     with ExitStack() as stack:
         if config.sampler == "vllm":

@@ -49,7 +49,18 @@ class Command:
             stdin=subprocess.DEVNULL,
             preexec_fn=lambda: signal.signal(signal.SIGUSR2, signal.SIG_IGN),
         )
-        return self._status()
+        stops: list[int] = []
+
+        def stop(number: int, _: object) -> None:
+            stops.append(number)
+            self._process.terminate()
+
+        usual = signal.signal(signal.SIGTERM, stop)
+        status = self._status()
+        signal.signal(signal.SIGTERM, usual)
+        if status and stops:
+            raise SystemExit(status)
+        return status
 
     def _status(self) -> int:
         while (status := self._process.poll()) is None:  # `wait` holds a lock, which a signal's handler would need too

@@ -24,7 +24,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
-from ..api.run import new_job
+from ..api.run import apply_resume_overrides, moved_settings, new_job
 from .notebook import SWEEP_PID, stop_requests
 from .slurm import Command, run_jobs, sbatch_options, slurm_executor
 from ..config.redaction import redact
@@ -132,10 +132,12 @@ def _say(text: str) -> None:
 
 def _command(folder: Path, job: RunKind, shared_gpus: bool) -> Command:
     "What takes `job` to its end in `folder`, which is made if need be."
+    system = job.config.system.model_copy(update={"CUDA_VISIBLE_DEVICES": None} if shared_gpus else {})
+    job.config = job.config.model_copy(update={"system": system})
     if not (folder / "results.json").exists():
-        system = job.config.system.model_copy(update={"CUDA_VISIBLE_DEVICES": None} if shared_gpus else {})
-        job.config = job.config.model_copy(update={"system": system})
         create_run(job, folder)
+    elif (moved := moved_settings(run := RunFolder(folder), job.config)).keys() - {"trust"}:
+        apply_resume_overrides(run, moved)
     plugins = ",".join(QuotedString(path, Quote.single).with_quotes() for path in job.config.plugins)
     words = ["resume", str(folder), f"plugins=[{plugins}]", *(["trust=true"] if job.config.trust else [])]
     return Command([sys.executable, "-P", "-m", "clagent", *words], approval(job.config))

@@ -53,6 +53,7 @@ class TrainingLoop:
     _started: float = field(default_factory=time.monotonic)
     _due: float = field(default_factory=time.monotonic)  # from when `save_seconds` counts
     _saving_seconds: float = 0.0  # a step's row is written before its checkpoint, so the next row has them
+    _testing_seconds: float = 0.0  # of the longest test or validation so far
 
     @property
     def seconds(self) -> float:
@@ -71,6 +72,7 @@ class TrainingLoop:
                 self.step = metadata["step"]
                 self._started -= metadata["seconds"]
                 self.run.rewind(self.step)
+                self._testing_seconds = max((row.get("timing_s/testing", 0) for row in self.run.rows()), default=0)
             else:
                 self.run.rewind(-1)
                 begin()
@@ -86,13 +88,18 @@ class TrainingLoop:
             periodic = self.trainer.save_freq > 0 and self.step % self.trainer.save_freq == 0
             if self.step in self.kept or periodic or time.monotonic() - self._due > self.trainer.save_seconds:
                 self.save()
-            elif stopping or time.monotonic() - start > GRACE_SECONDS / 2:  # the next may not end in a signal's grace
+            elif stopping or time.monotonic() - start + self._next_test_seconds() > GRACE_SECONDS / 2:
                 self.save(in_passing=True)
+
+    def _next_test_seconds(self) -> float:
+        step, every = self.step + 1, self.trainer.test_freq
+        return self._testing_seconds if step in self.kept or (every > 0 and step % every == 0) else 0.0
 
     def log(self, row: Mapping[str, Any]) -> None:
         timing = {"timing_s/save_checkpoint": self._saving_seconds, "timing_s/total": self.seconds}
         self.run.log({"step": self.step, **row, **timing})
         self._saving_seconds = 0.0
+        self._testing_seconds = max(self._testing_seconds, row.get("timing_s/testing", 0))
         self.on_step()
 
     def save(self, in_passing: bool = False) -> None:

@@ -9,8 +9,10 @@ __all__ = ['Cluster', 'cluster_for']
 import logging
 import os
 import secrets
+import signal
 import site
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -19,7 +21,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from ..checks import on_loopback
+from ..checks import on_loopback, usable_cores
 from ...config.training import Config
 from ...core.errors import InputError
 from ...core.optional import require
@@ -46,7 +48,7 @@ def _start(ray: Any, workers: int | None, stack: ExitStack) -> None:
     with mock.patch.dict(os.environ, for_ray | _token()):
         ray.init(
             "local",
-            num_cpus=max(os.cpu_count() or 1, workers or 2),
+            num_cpus=max(usable_cores(), workers or 2),
             include_dashboard=False,
             _node_ip_address="127.0.0.1",
             runtime_env={"env_vars": for_workers},
@@ -84,6 +86,7 @@ class Cluster:
 def cluster_for(config: Config) -> Iterator[Cluster]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     ray = require("ray", "ray")
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     with ExitStack() as stack:
         if borrowed := ray.is_initialized():
             time.sleep(1)  # for the workers of an earlier run to give their devices back
@@ -93,5 +96,7 @@ def cluster_for(config: Config) -> Iterator[Cluster]:
             _start(ray, config.ray.workers, stack)
         if not borrowed:
             stack.callback(ray.shutdown)
+            if on_sigterm is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_sigterm)
         workers, kind = _size(config, ray.cluster_resources(), ray.available_resources())
         yield Cluster(ray, workers, kind == "GPU")

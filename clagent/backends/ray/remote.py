@@ -14,6 +14,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
+from ..checks import usable_cores
 from .cluster import Cluster, cluster_for
 from .fsdp import RayTrainGroup
 from .serialise import dump_method, load_method
@@ -31,7 +32,7 @@ from ...rl.optimiser import StepHooks
 
 # %% ../../../nbs/backends/ray/remote.ipynb #7c7f1ce0
 def _for_workers(config: Config, cluster: Cluster) -> Config:
-    share = max(1, (os.cpu_count() or 1) // cluster.workers) if config.ray.address is None else 0
+    share = max(1, usable_cores() // cluster.workers) if config.ray.address is None else 0
     system = {"device": "cuda" if cluster.gpus else "cpu", "threads": config.system.threads or share}
     return with_absolute_paths(config).model_copy(update={"system": config.system.model_copy(update=system)})
 
