@@ -4,6 +4,7 @@ A run takes about an hour. So each one that is named replaces its own rows of fu
 """
 
 import argparse
+import warnings
 from pathlib import Path
 
 import pandas as pd
@@ -32,7 +33,8 @@ RUNS = {
     "more_demonstrations": ["tasks=[CoordSokoban]", "seed=2", "sft.lr=5e-4", "steps_per_task=30"],
     "reward_alone": ["tasks=[CoordSokoban]", *REWARD, "agent_proxy.thought_tokens=0", "steps_per_task=20"],
 }
-RAGEN = ["agent_proxy={max_actions_per_turn:2,max_turn:5}", "actor_rollout_ref.rollout.val_kwargs.temperature=0.5"]
+RAGEN = ["agent_proxy.max_turn=5", "actor_rollout_ref.rollout.val_kwargs.temperature=0.5"]
+MOVES_A_TURN = {"ragen": 2, "ragen_one_move": 1}
 NO_SLIPS = "custom_envs.CoordFrozenLake.env_config.slippery=false"
 
 
@@ -64,13 +66,14 @@ def stage_end(run: clagent.Run, tag: str) -> Path:
     return run.folder / "checkpoints" / f"global_step_{step}"
 
 
-def under_ragens_protocol(run: clagent.Run, system: list[str]) -> Rows:
+def under_ragens_protocol(run: clagent.Run, moves: int, system: list[str]) -> Rows:
     """Each grid game, with the checkpoint that ends its stage. The solver plays one move a turn, as it taught."""
     rows = []
+    protocol = [*RAGEN, f"agent_proxy.max_actions_per_turn={moves}"]
     for tag, words in ("CoordSokoban", []), ("CoordFrozenLake", []), ("CoordFrozenLake", [NO_SLIPS]):
-        found = clagent.evaluate(stage_end(run, tag), [*RAGEN, *words, f"tasks=[{tag}]", *system])
+        found = clagent.evaluate(stage_end(run, tag), [*protocol, *words, f"tasks=[{tag}]", *system])
         row = {"task": tag + (" without slips" if words else ""), "after_own_stage": found["success"][0]}
-        task = make_tasks(load_config("full_games", ["agent_proxy.max_turn=5", *words]))[tag]
+        task = make_tasks(load_config("full_games", [*RAGEN, *words]))[tag]
         row["solver"] = rule_score(solver_action, task, found["problems"][0])
         rows.append(row | {key: found[key][0] for key in ("problems", "random")})
     return rows
@@ -91,17 +94,19 @@ def finished(name: str, system: list[str]) -> clagent.Run:
 
 
 def main() -> None:
+    known = [*RUNS, *MOVES_A_TURN]
+    warnings.filterwarnings("ignore", ".* its turn and action limits allow 5")  # as RAGEN's five turns are meant to
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", help=f"of {', '.join(RUNS)} and ragen; then any system.key=value")
+    parser.add_argument("words", nargs="*", help=f"of {', '.join(known)}; then any system.key=value")
     words = parser.parse_args().words
     system = [word for word in words if word.startswith("system.")]
-    names = [word for word in words if word not in system] or [*RUNS, "ragen"]
-    if stray := set(names) - {*RUNS, "ragen"}:
+    names = [word for word in words if word not in system] or known
+    if stray := set(names) - set(known):
         parser.error(f"no such run: {', '.join(stray)}")
     path = Path(load_config().system.figures_dir, "full_games.csv")
     for name in names:
-        if name == "ragen":
-            rows = under_ragens_protocol(finished("baseline_1", system), system)
+        if name in MOVES_A_TURN:
+            rows = under_ragens_protocol(finished("baseline_1", system), MOVES_A_TURN[name], system)
         else:
             rows = scores(finished(name, system))
         others = [pd.read_csv(path).query("run != @name")] if path.exists() else []
