@@ -88,13 +88,9 @@ def _numerics(config: Config) -> Iterator[_Check]:
 
 # %% ../../nbs/cli/doctor.ipynb #ade8e767
 _SHORT_RUN = ["tasks=[MiniBandit]", "objective=sft+rl", "steps_per_task=9", "sft={steps:8,env_groups:4,lr:0.003}"]
-_SHORT_RUN += [
-    "es_manager.train={env_groups:2,group_size:4}",
-    "actor_rollout_ref.actor.entropy_coeff=0.01",
-    "test_freq=0",
-]
-_SHORT_RUN += ["es_manager.test.env_groups=2", "trainer={general_tokens:0,val_before_train:false,logger:[]}"]
-_SHORT_RUN += ["actor_rollout_ref.rollout.response_length=48"]
+_SHORT_RUN += ["es_manager={train:{env_groups:2,group_size:4},test:{env_groups:2}}", "test_freq=0"]
+_SHORT_RUN += ["trainer={general_tokens:0,val_before_train:false,logger:[]}"]
+_SHORT_RUN += ["actor_rollout_ref={actor:{entropy_coeff:0.01},rollout:{response_length:48}}"]
 _GAP = 0.1  # in log-probability; bfloat16 gives about 0.03 on a real model
 _BACK_ENDS = {"learner=local": "torch", "learner=fsdp": "ray", "learner=verl": "verl", "sampler=vllm": "vllm"}
 
