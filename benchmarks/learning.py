@@ -5,6 +5,7 @@ Finished runs are kept and not repeated, and an unfinished one is continued.
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -78,12 +79,18 @@ def _footprint(run: clagent.Run) -> list[dict[str, Any]]:
 
 
 TABLES = {"quickstart": _scores, "critic": _scores, "footprint": _footprint}
+REPORT_FILES = ("summary.csv", "differences.csv", "stages_1.csv")  # what the manual's tables are read from
+ALSO_SHOWN = {"conflict": ("curves_1.png", "curves_1.csv", "overlap_1.csv")}
 
 
 def collect(name: str, folders: list[Path], figures: Path) -> str:
-    """Write the experiment's table or report, and return it as text."""
+    """Write the experiment's tables, and return them as text. A whole report stays beside the runs."""
     if name not in TABLES:
-        return markdown(write_report(folders, figures / name), pictures=False)
+        report = write_report(folders, folders[0].with_name(f"{name}_report"))
+        (figures / name).mkdir(exist_ok=True)
+        for file in *REPORT_FILES, *ALSO_SHOWN.get(name, ()):
+            shutil.copy(Path(report["folder"], file), figures / name)
+        return markdown(report, pictures=False)
     runs = [clagent.load_run(folder) for folder in folders]
     rows = pd.DataFrame([row for run in runs for row in TABLES[name](run)]).round(3)
     rows.to_csv(figures / f"{name}.csv", index=False)

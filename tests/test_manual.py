@@ -143,6 +143,12 @@ def run_commands(block, monkeypatch):
             assert not main(words[1:]), words
 
 
+def test_each_picture_of_the_pages_is_there_beside_its_table():
+    links = ((page, link) for page in PAGES for link in re.findall(r"!\[.*?\]\((.+?)\)", page.read_text("utf-8")))
+    shown = {(page.parent / link).resolve() for page, link in links}
+    assert shown and all(picture.exists() and picture.with_suffix(".csv").exists() for picture in shown)
+
+
 @pytest.mark.filterwarnings("ignore::clagent.ClagentWarning")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 @pytest.mark.slow
