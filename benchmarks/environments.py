@@ -5,6 +5,9 @@ import statistics
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
+from pathlib import Path
+
+from tables import Rows, main
 
 from clagent import make_env
 
@@ -31,22 +34,22 @@ def steps_per_second(tag: str, problems: int = 100, steps: int = 20_000) -> floa
     return taken / (time.process_time() - start)
 
 
-def timed(calls: Iterable[Callable[[], object]]) -> str:
+def timed(calls: Iterable[Callable[[], object]]) -> dict[str, float]:
     times = []
     for call in calls:
         start = time.process_time()
         call()
         times.append(1000 * (time.process_time() - start))
-    return f"mean {statistics.fmean(times):.2f} ms, slowest of {len(times):,} {max(times):.2f} ms"
+    return {"calls": len(times), "median_ms": statistics.median(times), "slowest_ms": max(times)}
 
 
-def sokoban_generation(levels: int = 1000) -> str:
+def sokoban_generation(levels: int = 1000) -> dict[str, float]:
     env = make_env("CoordSokoban")
     return timed(partial(env.reset, 10**6 + seed) for seed in range(levels))  # seeds that no cache holds
 
 
-def webshop_search(products: int = 100_000, searches: int = 200) -> str:
-    "A whole step: the search for an instruction's words, and its page of results."
+def webshop_search(products: int = 100_000, searches: int = 200) -> dict[str, float]:
+    "A whole step: the search for an instruction's words, and its page of results. The first builds the index."
     env, queries = make_env("WebShop", num_products=products, max_goals=searches), []
     for seed in range(searches):
         env.reset(seed)
@@ -54,8 +57,11 @@ def webshop_search(products: int = 100_000, searches: int = 200) -> str:
     return timed(partial(env.step, query) for query in queries)
 
 
+def environments(runs: Path) -> Rows:
+    rows: Rows = [{"work": game, "steps_a_second": round(steps_per_second(game))} for game in GAMES]
+    rows.append({"work": "Generating a 6x6 Sokoban level", **sokoban_generation()})
+    return [*rows, {"work": "A WebShop search in 100,000 products", **webshop_search()}]
+
+
 if __name__ == "__main__":
-    for game in GAMES:
-        print(f"{game:16}{steps_per_second(game):10,.0f} steps a second")
-    print(f"Generating a 6x6 Sokoban level: {sokoban_generation()}")
-    print(f"A WebShop search in 100,000 products: {webshop_search()}")
+    main(__doc__, environments)
