@@ -5,6 +5,7 @@ A run takes about an hour. So each one that is named replaces its own rows of fu
 
 import argparse
 import warnings
+from contextlib import closing
 from pathlib import Path
 
 import pandas as pd
@@ -18,24 +19,36 @@ from clagent.config.load import load_config
 from clagent.envs.task import make_tasks
 from clagent.eval.scores import rule_score
 from clagent.rl.rollout import RunningEpisode
-from clagent.stream.load import export_adapter
+from clagent.stream.load import export_adapter, load_agent
+from clagent.stream.plan import make_plan
 
 REWARD = ["objective=rl", "algorithm={adv_estimator:graphgpo,high_level_gamma:0.8}"]
 REWARD += ["es_manager.train={env_groups:16,group_size:8}", "ppo_mini_batch_size=16"]
-REWARD += ["actor_rollout_ref={actor:{optim:{lr:1.0e-4}},rollout:{rollout_filter_ratio:0.5}}"]
+REWARD += ["actor_rollout_ref.rollout.rollout_filter_ratio=0.5"]
+LR = "actor_rollout_ref.actor.optim.lr"
 STARTS = {"reward_after": "baseline_0", "more_demonstrations": "baseline_1"}  # at the end of Sokoban's stage
 RUNS = {
     **{f"{method}_{seed}": [f"method={method}", f"seed={seed}"] for seed in (0, 1) for method in ("baseline", "olora")},
     "mix_0": ["method=mix"],
     "replay_0": ["method=replay", CL_AGENT],
     # Another seed than their start's gives them other training levels.
-    "reward_after": ["tasks=[CoordSokoban]", "seed=1", *REWARD, "steps_per_task=8"],
+    "reward_after": ["tasks=[CoordSokoban]", "seed=1", *REWARD, f"{LR}=1e-4", "steps_per_task=8"],
     "more_demonstrations": ["tasks=[CoordSokoban]", "seed=2", "sft.lr=5e-4", "steps_per_task=30"],
-    "reward_alone": ["tasks=[CoordSokoban]", *REWARD, "agent_proxy.thought_tokens=0", "steps_per_task=20"],
+    "reward_alone": [
+        "tasks=[CoordSokoban]",
+        *REWARD,
+        f"{LR}=3e-4",
+        "agent_proxy.thought_tokens=0",
+        "steps_per_task=90",
+    ],
 }
 RAGEN = ["agent_proxy.max_turn=5", "actor_rollout_ref.rollout.val_kwargs.temperature=0.5"]
 MOVES_A_TURN = {"ragen": 2, "ragen_one_move": 1}
-NO_SLIPS = "custom_envs.CoordFrozenLake.env_config.slippery=false"
+GRID_GAMES = {
+    "CoordSokoban": ("CoordSokoban", []),
+    "CoordFrozenLake": ("CoordFrozenLake", []),
+    "CoordFrozenLake without slips": ("CoordFrozenLake", ["custom_envs.CoordFrozenLake.env_config.slippery=false"]),
+}
 
 
 def solver_action(running: RunningEpisode) -> str | None:
@@ -70,12 +83,23 @@ def under_ragens_protocol(run: clagent.Run, moves: int, system: list[str]) -> Ro
     """Each grid game, with the checkpoint that ends its stage. The solver plays one move a turn, as it taught."""
     rows = []
     protocol = [*RAGEN, f"agent_proxy.max_actions_per_turn={moves}"]
-    for tag, words in ("CoordSokoban", []), ("CoordFrozenLake", []), ("CoordFrozenLake", [NO_SLIPS]):
+    for name, (tag, words) in GRID_GAMES.items():
         found = clagent.evaluate(stage_end(run, tag), [*protocol, *words, f"tasks=[{tag}]", *system])
-        row = {"task": tag + (" without slips" if words else ""), "after_own_stage": found["success"][0]}
+        row = {"task": name, "after_own_stage": found["success"][0]}
         task = make_tasks(load_config("full_games", [*RAGEN, *words]))[tag]
         row["solver"] = rule_score(solver_action, task, found["problems"][0])
         rows.append(row | {key: found[key][0] for key in ("problems", "random")})
+    return rows
+
+
+def untrained_under_ragens_protocol(system: list[str]) -> Rows:
+    rows = []
+    protocol = [*RAGEN, f"agent_proxy.max_actions_per_turn={MOVES_A_TURN['ragen']}"]
+    for name, (tag, words) in GRID_GAMES.items():
+        config = load_config("full_games", [*protocol, *words, *system])
+        with closing(load_agent(make_plan(config), None)[0]) as agent:
+            score = agent.score(tag, "test")
+        rows.append({"task": name, "problems": len(score.episodes), "before": score.success})
     return rows
 
 
@@ -94,7 +118,7 @@ def finished(name: str, system: list[str]) -> clagent.Run:
 
 
 def main() -> None:
-    known = [*RUNS, *MOVES_A_TURN]
+    known = [*RUNS, *MOVES_A_TURN, "ragen_untrained"]
     warnings.filterwarnings("ignore", ".* its turn and action limits allow 5")  # as RAGEN's five turns are meant to
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help=f"of {', '.join(known)}; then any system.key=value")
@@ -107,6 +131,8 @@ def main() -> None:
     for name in names:
         if name in MOVES_A_TURN:
             rows = under_ragens_protocol(finished("baseline_1", system), MOVES_A_TURN[name], system)
+        elif name == "ragen_untrained":
+            rows = untrained_under_ragens_protocol(system)
         else:
             rows = scores(finished(name, system))
         others = [pd.read_csv(path).query("run != @name")] if path.exists() else []
