@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 import threading
 import time
 from contextlib import contextmanager, nullcontext
@@ -13,10 +14,8 @@ from pathlib import Path
 from unittest import mock
 
 import nbformat
-import openai
 import pandas as pd
 import pytest
-import strands
 import uvicorn
 import yaml
 
@@ -105,7 +104,7 @@ def home(tmp_path_factory, tiny, minilm, toys):
         patch.setattr("clagent.cli.sweep._run_all", in_turn)
         patch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
         write_files(folder, tiny)
-        stream = "tasks=[MiniBandit,MiniSokoban]", "steps_per_task={MiniBandit:40,MiniSokoban:30}"
+        stream = "tasks=[MiniBandit,MiniSokoban]", "steps_per_task={MiniBandit:20,MiniSokoban:50}"
         clagent.train("quickstart", [*SHORT, *stream], "RUN")
         routed = clagent.train("conflict", [*SHORT, "method=routed", "continual_learning.method.router_blocks=1"])
         assert not main(["export", str(routed.folder), "my_adapters"])
@@ -138,6 +137,8 @@ def run_commands(block, monkeypatch):
         assert words[0] == "clagent" or words == ["make", "run"]
         if "mine.csv" in str(words):
             shutil.copy("advisors.csv" if words[1] == "kg" else "labels.csv", "mine.csv")
+        if words[1:3] == ["run", "mem1"]:
+            words[3:3] = ["warm_start.steps=1", "actor_rollout_ref.rollout.response_length=48"]
         monkeypatch.setattr("sys.stdin", io.StringIO())
         with mock.patch.dict(os.environ, variables), nullcontext() if "RUN" in str(words) else shortened():
             assert not main(words[1:]), words
@@ -149,13 +150,18 @@ def test_each_picture_of_the_pages_is_there_beside_its_table():
     assert shown and all(picture.exists() and picture.with_suffix(".csv").exists() for picture in shown)
 
 
+def test_each_file_of_figures_belongs_to_a_page():
+    listed = subprocess.run(["git", "ls-files", "figures"], cwd=ROOT, capture_output=True, text=True, check=True)
+    experiments = {Path(Path(path).parts[1]).stem.removeprefix("bench_") for path in listed.stdout.split()}
+    named = set(re.findall(r"(?:`|figures/|benchmarks/)(\w+)", (ROOT / "nbs/manual/results.md").read_text("utf-8")))
+    assert experiments and not experiments - named
+
+
 @pytest.mark.filterwarnings("ignore::clagent.ClagentWarning")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 @pytest.mark.slow
 def test_the_page_runs(home, page, monkeypatch):
-    tasks = [{"question": f"Find ticket {n}.", "ticket": str(n)} for n in range(40)]
-    names = {"clagent": clagent, "openai": openai, "strands": strands, "run": clagent.load_run("RUN"), "tasks": tasks}
-    names |= {"__name__": __name__, "find_ticket": strands.tool(name="find_ticket", description="Finds.")(lambda: "7")}
+    names = {"__name__": __name__}
     for language, block in blocks(page):
         if block.startswith("# Needs "):
             for _, words in commands(block) if language == "bash" else ():

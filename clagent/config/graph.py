@@ -20,7 +20,7 @@ class GraphMemory(Settings):
     half_life: Positive = 1000
     "Steps after which a fact that was not used is half as important."
     top_k: Annotated[int, Field(ge=1, le=1000, strict=True)] = 3
-    "Facts that `memory=graph` shows in a prompt."
+    "`memory=graph` shows up to this many winning moves, as many facts, and as many of their neighbours."
     embedder: str | None = MINILM
     "The sentence-transformers model with which it finds them. With null, only words count."
     context: Literal["full", "window", "current"] = "full"

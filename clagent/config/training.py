@@ -73,7 +73,7 @@ class CustomEnv(Settings):
 # %% ../../nbs/config/training.ipynb #f4846fb4
 class Batch(Settings):
     env_groups: Count = 8
-    "Problems."
+    "Problems played in each training step."
     group_size: Count = 16
     "Episodes on each problem."
 
