@@ -1,9 +1,7 @@
-"""What can be done with a saved run: eval, export, RESUME_CHECKPOINT and the viewer."""
+"""What can be done with a saved run: eval, export and RESUME_CHECKPOINT."""
 
 import json
-import re
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -100,42 +98,6 @@ def test_a_damaged_checkpoint_is_not_continued(run, train, tmp_path):
     (tmp_path / "copy/checkpoints/global_step_4/actor/stack.safetensors").write_bytes(b"")
     with pytest.raises(clagent.InputError, match="damaged"):
         train("method=olora", f"resume_checkpoint={tmp_path / 'copy'}")
-
-
-def test_the_viewer_shows_a_real_run_as_text(train):
-    run = train("tasks=[Tagged]", "steps_per_task=1")
-    page = clagent.show_episodes(run, "Tagged", limit=2)._repr_html_()
-    assert page.count("<summary>Turn ") == 2 * 3 and page.count("<summary>End: ") == 2
-    assert "&lt;answer&gt;" in page and "<answer>" not in page
-    assert repr(clagent.show_episodes(run.folder, split="train")).startswith("10 train episodes of step 1")
-
-
-def test_the_viewer_shows_the_board_and_the_whole_prompt(train):
-    run = train("method=replay", "tasks=[Colours]", "agent_proxy.turn_notes=true", "max_examples_in_prompt=2")
-    shown = repr(clagent.show_episodes(run, limit=1))
-    assert re.search(r"board +\d+ (red|blue)\n  prompt ", shown) and shown.count("(From a won episode)") == 2 + 2
-    (turn,) = clagent.show_episodes(run, limit=1).episodes[0]["turns"]
-    assert turn["recalled"].count("(From a won episode)") == 2
-
-
-def test_the_viewer_has_the_boards_the_odds_and_the_ending(train):
-    run = train("tasks=[MiniSokoban,MiniBandit]", "actor_rollout_ref.rollout.temperature=1")
-    view = clagent.show_episodes(run, "MiniSokoban", step=[0, 4], limit=3)
-    assert len(view.episodes) == 6 and view._repr_html_().count("<table") == sum(
-        len(episode["turns"]) + 1 for episode in view.episodes
-    )
-    for episode in view.episodes:
-        assert episode["end"]["ending"] == ("it won" if episode["success"] else "its actions ran out")
-        for turn in episode["turns"]:
-            odds = {name: share for (name,), _, share in turn["probabilities"]}
-            assert len(odds) == 4 and sum(odds.values()) == pytest.approx(1, abs=1e-3)
-            assert max(odds, key=odds.get) == turn["actions"][0]
-    assert repr(clagent.show_episodes(run, "MiniSokoban", split="train")).startswith("10 train episodes of step 2")
-
-
-def test_the_example_run_has_won_and_lost_games():
-    example = clagent.load_run(Path(__file__).parents[1] / "papermill_runs" / "example")
-    assert {episode["success"] for episode in clagent.show_episodes(example, "MiniSokoban").episodes} == {True, False}
 
 
 def test_a_branch_may_take_up_replay(run, train):

@@ -30,12 +30,12 @@ class ClagentWarning(UserWarning):
     "The run goes on, but its result may not mean what the user expects."
 
 # %% ../../nbs/core/errors.ipynb #5f6e15b3
-def warn(message: str) -> None:
+def warn(message: str, category: type[Warning] = ClagentWarning) -> None:
     frames = traceback.walk_stack(inspect.currentframe())
     packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames]
     level = max((depth for depth, name in enumerate(packages, 1) if name == "clagent"), default=1)
     level += packages[level : level + 1] == ["contextlib"]  # a decorator's
-    warnings.warn(message, ClagentWarning, stacklevel=level + 1)
+    warnings.warn(message, category, stacklevel=level + 1)
 
 # %% ../../nbs/core/errors.ipynb #e5f163f6
 def unknown_name_error(kind: str, name: str, valid: Iterable[str]) -> InputError:

@@ -13,7 +13,7 @@ from functools import lru_cache, wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from ..core.errors import ClagentWarning
+from ..core.errors import ClagentWarning, warn
 
 # %% ../../nbs/files/cache.ipynb #227eb1d2
 _P = ParamSpec("_P")
@@ -44,7 +44,7 @@ def cached_by_file(
             versions = tuple((file, _version(file)) for file in files(*args) if file)
             result, caught = first(versions, *args, **kwargs)
             for warning in caught:
-                warnings.warn(str(warning.message), warning.category, stacklevel=1)
+                warn(str(warning.message), warning.category)
             return result
 
         return call
